@@ -1,0 +1,1 @@
+"""What operators write: Serve configs and their arguments."""

@@ -1,0 +1,39 @@
+"""The errors that people read. Each message says what was found and what to do."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class MixfleetError(Exception):
+    """A failure whose message is complete without a traceback."""
+
+
+class ConfigError(MixfleetError):
+    """A config, fleet file, checkpoint or argument cannot be used as given."""
+
+
+class StartError(MixfleetError):
+    """A replica did not start. A `lasting` cause would fail a second try in the same way."""
+
+    def __init__(self, message: str, lasting: bool = False) -> None:
+        super().__init__(message)
+        self.lasting = lasting
+
+
+class RequestError(MixfleetError):
+    """A request was refused or failed. `status` is what the HTTP gateway would answer."""
+
+    def __init__(self, status: int, message: str, code: str | None = None) -> None:
+        super().__init__(status, message, code)
+        self.status = status
+        self.message = message
+        self.code = code
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the closest known word, or nothing."""
+    closest = get_close_matches(word, list(known), n=1, cutoff=0.7)
+    return f" Did you mean `{closest[0]}`?" if closest else ""
