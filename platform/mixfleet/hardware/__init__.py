@@ -1,0 +1,1 @@
+"""Cards, pools and hosts, read through NVML or from a fleet file."""
