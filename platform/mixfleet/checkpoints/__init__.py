@@ -1,0 +1,1 @@
+"""A checkpoint's format and memory needs, read from its metadata."""
