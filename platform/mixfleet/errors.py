@@ -23,11 +23,14 @@ class StartError(MixfleetError):
 class RequestError(MixfleetError):
     """A request was refused or failed. `status` is what the HTTP gateway would answer."""
 
-    def __init__(self, status: int, message: str, code: str | None = None) -> None:
-        super().__init__(status, message, code)
+    def __init__(self, status: int, message: str, code: str | None = None, body: bytes | None = None) -> None:
+        super().__init__(status, message, code, body)
         self.status = status
         self.message = message
         self.code = code
+        self.retry_after_s = 5 if status in (429, 503) else None
+        self.body = body
+        """The engine's own error document, where the client can be given it as it is."""
 
     def __str__(self) -> str:
         return self.message

@@ -65,9 +65,7 @@ def layer_kinds(shape: Shape) -> list[str]:
         return [{"*": "full", "M": "recurrent"}.get(letter, "none") for letter in pattern]
     if blocks := shape.get("block_configs"):
         attention = [block.get("attention") or {} for block in blocks]
-        return [
-            "full" if part.get("n_heads_in_group") and not part.get("no_op") else "none" for part in attention
-        ]
+        return ["full" if part.get("n_heads_in_group") and not part.get("no_op") else "none" for part in attention]
     if linear := shape.get("linear_attn_config"):
         return ["full" if index + 1 in linear["full_attn_layers"] else "recurrent" for index in indices]
     if period := shape["full_attention_interval"] or shape["attn_layer_period"]:

@@ -105,24 +105,18 @@ def _gguf_files(source: str, files: Folder, wanted: str | None) -> tuple[str, ..
     names = sorted(name for name in files.sizes if name.lower().endswith(".gguf"))
     models = sorted({_SHARD.sub("", name) for name in names if "mmproj" not in name})
     if wanted not in names and (wanted or len(models) != 1):
-        raise ConfigError(
-            f"name one of its GGUF files, as in {source.removesuffix(f'/{wanted}')}/FILE: {', '.join(names[:12]) or 'it has none'}."
-        )
+        folder, listed = source.removesuffix(f"/{wanted}"), ", ".join(names[:12]) or "it has none"
+        raise ConfigError(f"name one of its GGUF files, as in {folder}/FILE: {listed}.")
     model = _SHARD.sub("", wanted) if wanted else models[0]
     return tuple(name for name in names if _SHARD.sub("", name) == model)
 
 
 def _config(files: Folder, mistral: bool) -> Config:
-    if (
-        not (mistral and "params.json" in files.sizes)
-        and (config := files.read_json("config.json")) is not None
-    ):
+    if not (mistral and "params.json" in files.sizes) and (config := files.read_json("config.json")) is not None:
         return config
     params = files.read_json("params.json")
     if params is None:
-        raise ConfigError(
-            "it has no config.json, params.json or .gguf file. Name the checkpoint's own folder."
-        )
+        raise ConfigError("it has no config.json, params.json or .gguf file. Name the checkpoint's own folder.")
     quantization = params.pop("quantization", None)
     if quantization and quantization.get("qformat_weight") == "fp8_e4m3":
         block = quantization.get("qscheme_weight") == "BLOCK"
@@ -154,8 +148,6 @@ def _task(config: Config, shape: Shape, files: Folder) -> Task:
         return "rerank" if pooling == _RANK_POOLING else "embed"
     if any(word in architecture for word in _SPEECH):
         return "transcribe"
-    headless = architecture.endswith("Model") and not architecture.endswith(
-        ("LMHeadModel", "ChatModel", "GLMModel")
-    )
+    headless = architecture.endswith("Model") and not architecture.endswith(("LMHeadModel", "ChatModel", "GLMModel"))
     # modules.json marks a sentence-transformers model, whose config may look like a chat model's.
     return "embed" if headless or shape.is_encoder or "modules.json" in files.sizes else "generate"

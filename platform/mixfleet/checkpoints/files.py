@@ -54,9 +54,7 @@ class Repository(Folder):
         try:
             entries = hub.get_cached_repo_tree(repo, revision=commit)
         except hub.errors.CachedRepoTreeNotFoundError:
-            snapshot = Path(
-                hub.constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}/snapshots", commit
-            )
+            snapshot = Path(hub.constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}/snapshots", commit)
             if hub.is_offline_mode() and snapshot.is_dir():
                 self.sizes = Folder(snapshot).sizes
                 return
@@ -66,17 +64,16 @@ class Repository(Folder):
 
     def open(self, name: str) -> IO[bytes]:
         import huggingface_hub as hub
+        from huggingface_hub.utils.tqdm import disable_progress_bars
 
         repo, commit = self.location.path, self.location.commit
         cached = hub.try_to_load_from_cache(repo, name, revision=commit)
         if isinstance(cached, str):
             return Path(cached).open("rb")
         if name.endswith(".json"):
-            with hub.utils.disable_progress_bars():
+            with disable_progress_bars():
                 return Path(hub.hf_hub_download(repo, name, revision=commit)).open("rb")
-        remote: IO[bytes] = hub.HfFileSystem().open(
-            f"{repo}/{name}", "rb", revision=commit, block_size=1 << 20
-        )
+        remote: IO[bytes] = hub.HfFileSystem().open(f"{repo}/{name}", "rb", revision=commit, block_size=1 << 20)
         return remote
 
 
@@ -92,9 +89,7 @@ def locate(source: str, revision: str | None) -> tuple[Folder, str | None]:
     parts = source.split("/")
     names_gguf = len(parts) > 2 and source.lower().endswith(".gguf")
     if source.startswith(("/", ".", "~")) or (len(parts) > 2 and not names_gguf):
-        raise ConfigError(
-            f"there is no folder {path.absolute()}. Check the path, or give a Hub id (org/name)."
-        )
+        raise ConfigError(f"there is no folder {path.absolute()}. Check the path, or give a Hub id (org/name).")
     return Repository("/".join(parts[:2]), revision), "/".join(parts[2:]) or None
 
 
@@ -121,9 +116,7 @@ def _reason(error: Exception) -> str | None:
         case errors.RevisionNotFoundError():
             return "the Hub has no such revision. Check `revision`."
         case errors.RepositoryNotFoundError() | errors.HFValidationError():
-            return (
-                "no such folder, and no such model on the Hub. Check the name; a private one needs HF_TOKEN."
-            )
+            return "no such folder, and no such model on the Hub. Check the name; a private one needs HF_TOKEN."
         case errors.HfHubHTTPError():
             return f"the Hub answered {error.response.status_code}. Check the name and HF_TOKEN."
         case (

@@ -185,9 +185,7 @@ def _quark(layer: Config, half: str) -> Scheme:
             return half
         if spec.get("dtype") == "fp4":
             return "nvfp4" if spec.get("group_size") == 16 else "mxfp4"
-        return {"fp8_e4m3": "fp8", "int8": "int8", "int4": "int4", "uint4": "int4"}.get(
-            spec["dtype"], UNKNOWN
-        )
+        return {"fp8_e4m3": "fp8", "int8": "int8", "int4": "int4", "uint4": "int4"}.get(spec["dtype"], UNKNOWN)
 
     weights, activations = number_type(layer["weight"]), number_type(layer.get("input_tensors"))
     if UNKNOWN in (weights, activations):

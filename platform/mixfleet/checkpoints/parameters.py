@@ -63,12 +63,8 @@ def _attention(shape: Shape) -> int:
         return queries + hidden * rank + expanded + heads * shape["v_head_dim"] * hidden
     if shape["o_lora_rank"]:
         width = heads * shape.head_dim
-        return (shape["q_lora_rank"] + shape["o_lora_rank"]) * width + shape["o_groups"] * shape[
-            "o_lora_rank"
-        ] * hidden
-    blocks = [
-        (block.get("attention") or {}).get("n_heads_in_group") for block in shape.get("block_configs") or ()
-    ]
+        return (shape["q_lora_rank"] + shape["o_lora_rank"]) * width + shape["o_groups"] * shape["o_lora_rank"] * hidden
+    blocks = [(block.get("attention") or {}).get("n_heads_in_group") for block in shape.get("block_configs") or ()]
     kv_heads = heads // max(filter(None, blocks)) if any(blocks) else shape.kv_heads
     return hidden * shape.head_dim * (heads * (3 if shape.get("attn_output_gate") else 2) + 2 * kv_heads)
 
@@ -92,15 +88,8 @@ def _feed_forward(shape: Shape) -> tuple[int, int]:
         return shape.layers * dense, 0
     width = shape["moe_intermediate_size"] or shape["intermediate_size"]
     expert = matrices * (shape["routed_expert_hidden_size"] or hidden) * width
-    shared = (
-        matrices * hidden * (shape["shared_expert_intermediate_size"] or shape["num_shared_experts"] * width)
-    )
-    step = (
-        shape["decoder_sparse_step"]
-        or shape["interleave_moe_layer_step"]
-        or shape["expert_layer_period"]
-        or 1
-    )
+    shared = matrices * hidden * (shape["shared_expert_intermediate_size"] or shape["num_shared_experts"] * width)
+    step = shape["decoder_sparse_step"] or shape["interleave_moe_layer_step"] or shape["expert_layer_period"] or 1
     sparse = max(0, shape.layers - shape["first_k_dense_replace"]) // step
     total = sparse * (experts * expert + shared) + (shape.layers - sparse) * dense
     return total, sparse * max(0, experts - (shape["num_experts_per_tok"] or experts)) * expert

@@ -31,8 +31,7 @@ _DEFAULTS: dict[str, Config] = {
     "llama": _SEVEN_B | {"intermediate_size": 11008, "max_position_embeddings": 2048},
     "mistral": _SEVEN_B | {"intermediate_size": 14336, "num_key_value_heads": 8},
     "gemma2": _GEMMA | {"sliding_window_pattern": 2, "vocab_size": 256000},
-    "gemma3_text": _GEMMA
-    | {"sliding_window_pattern": 6, "vocab_size": 262208, "max_position_embeddings": 131072},
+    "gemma3_text": _GEMMA | {"sliding_window_pattern": 6, "vocab_size": 262208, "max_position_embeddings": 131072},
     "cohere2": {"sliding_window_pattern": 4},
 }
 _MAX_LAYERS = 4096
@@ -43,9 +42,7 @@ class Shape:
 
     def __init__(self, config: Config) -> None:
         nested = config.get("thinker_config") or config
-        text = next(
-            (nested[k] for k in ("text_config", "llm_config", "language_config") if nested.get(k)), {}
-        )
+        text: Config = next((nested[k] for k in ("text_config", "llm_config", "language_config") if nested.get(k)), {})
         given = config | text | (config.get("moe") or {})
         renamed = {
             name: given[alias]
@@ -57,9 +54,7 @@ class Shape:
         self._values = _DEFAULTS.get(self.family, {}) | given | renamed
         self.layers, self.hidden = self["num_hidden_layers"], self["hidden_size"]
         if not 0 < self.layers <= _MAX_LAYERS or not self.hidden:
-            raise ConfigError(
-                "its config gives no usable layer count and hidden size. Is it a language model?"
-            )
+            raise ConfigError("its config gives no usable layer count and hidden size. Is it a language model?")
         self.heads = self["num_attention_heads"]
         self.head_dim = self["head_dim"] or (self.hidden // self.heads if self.heads else 0)
         one_kv_head = self.get("multi_query") and not self.get("new_decoder_architecture")

@@ -1,5 +1,7 @@
 """The `args` of `mixfleet:gateway`."""
 
+import os
+import socket
 from ipaddress import ip_address
 
 from pydantic import Field, field_validator
@@ -31,3 +33,17 @@ class GatewayArgs(Section):
     @property
     def url(self) -> str:
         return f"http://[{self.host}]:{self.port}" if ":" in self.host else f"http://{self.host}:{self.port}"
+
+    def listen(self, shared: bool) -> socket.socket:
+        """A `shared` port lets the next gateway listen before this one stops."""
+        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
+        return socket.create_server((self.host, self.port), family=family, reuse_port=shared)
+
+    def port_fault(self) -> str | None:
+        """Why this host could not listen now."""
+        try:
+            self.listen(shared=False).close()
+        except OSError as error:
+            reason = os.strerror(error.errno or 0).lower()
+            return f"cannot listen on {self.host} port {self.port}: {reason}. Free it, or choose another port."
+        return None

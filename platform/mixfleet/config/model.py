@@ -20,6 +20,7 @@ class EngineArgs(Section):
     command: tuple[str, ...] = ()
     args: dict[str, Any] = Field(default_factory=dict)
     env: dict[str, str] = Field(default_factory=dict)
+    start_timeout_s: float | None = Field(None, gt=0, allow_inf_nan=False)
 
     @field_validator("command", mode="before")
     @classmethod
@@ -58,6 +59,7 @@ class EngineArgs(Section):
             command=self.command or shared.command,
             args=shared.args | self.args,
             env=shared.env | self.env,
+            start_timeout_s=self.start_timeout_s or shared.start_timeout_s,
         )
 
 
@@ -90,9 +92,7 @@ class ModelArgs(Section):
     @classmethod
     def _addressable(cls, name: str) -> str:
         if not _NAME.fullmatch(name):
-            raise ValueError(
-                f"{name!r} cannot be asked for. Use letters, digits and . _ - /; `:` selects a format"
-            )
+            raise ValueError(f"{name!r} cannot be asked for. Use letters, digits and . _ - /; `:` selects a format")
         return name
 
     @field_validator("checkpoints", mode="before")

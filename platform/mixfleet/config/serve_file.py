@@ -59,6 +59,9 @@ def parse_serve_file(document: Any, where: str) -> ServeFile:
             models[args.name] = ModelEntry(name, args, _settings(app, args.name))
         elif not builder or builder.startswith("mixfleet:"):
             raise ConfigError(f"{where}: application {name} needs `import_path: {MODEL}` or `{GATEWAY}`.")
+    rooted = [app for app in apps or () if app.get("route_prefix", "/") == "/"]
+    if len(rooted) > 1:
+        raise ConfigError(f"{where}: Serve allows one application at `/`. Give each model `route_prefix: null`.")
     return ServeFile(document, tuple(models.values()), gateway)
 
 

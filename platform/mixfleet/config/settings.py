@@ -27,6 +27,7 @@ class Bounds(Section):
 
 class Replicas(Bounds):
     pools: dict[PoolName, Bounds] = Field(default_factory=dict)
+    idle_s: float | None = Field(None, ge=0, allow_inf_nan=False)
 
     @model_validator(mode="after")
     def _pools_within_max(self) -> Self:
@@ -44,9 +45,17 @@ class Slo(Section):
     tpot_ms: float | None = Field(None, gt=0, allow_inf_nan=False)
 
 
+class Queue(Section):
+    max_requests: int = Field(16_384, ge=1)
+    max_wait_s: float = Field(120, gt=0, allow_inf_nan=False)
+    max_load_wait_s: float = Field(900, gt=0, allow_inf_nan=False)
+    max_flex_wait_s: float = Field(3600, gt=0, allow_inf_nan=False)
+
+
 class Settings(Section):
     replicas: Replicas = Replicas()
     slo: Slo = Slo()
+    queue: Queue = Queue()
 
     @field_validator("replicas", mode="before")
     @classmethod

@@ -52,9 +52,7 @@ class _Cards(Section):
         known = known_card(whole)
         made_up = f"{'MIG' if profile else 'GPU'}-{uuid.uuid5(uuid.NAMESPACE_DNS, f'{index}.{host}')}"
         sm = round((self.compute_capability or 0) * 10) or (known.sm if known else 0)
-        return Card(
-            self.uuid or made_up, self.name, sm, self.memory_mib or (known.memory_mib if known else 0)
-        )
+        return Card(self.uuid or made_up, self.name, sm, self.memory_mib or (known.memory_mib if known else 0))
 
 
 class _Hosts(Section):

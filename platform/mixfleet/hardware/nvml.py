@@ -14,6 +14,7 @@ import pynvml
 from mixfleet.hardware.catalog import known_card
 from mixfleet.hardware.pools import Card, Host, split_mig
 
+_KERNEL_VERSION = Path("/proc/driver/nvidia/version")
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 # Bits of nvmlClocksEventReasons that mean trouble. Idle and power-cap slowdowns are ordinary.
 _SLOWDOWNS = {0x08: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "a power brake"}
@@ -54,14 +55,19 @@ def read_host(visible: str | None = None) -> Reading:
                     unreadable.append(f"card {index}: {error}")
     except pynvml.NVMLError as error:
         absent = isinstance(error, pynvml.NVMLError_LibraryNotFound | pynvml.NVMLError_DriverNotLoaded)
-        return Reading(
-            Host(name, None, ()), failure=None if absent and not _has_nvidia_card() else str(error)
-        )
+        return Reading(Host(name, None, ()), failure=None if absent and not _has_nvidia_card() else str(error))
     return Reading(Host(name, driver, tuple(cards)), states, tuple(unreadable))
 
 
 def read_visible_cards() -> Reading:
-    return read_host(os.environ.get("CUDA_VISIBLE_DEVICES"))
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    reading = read_host(visible)
+    return Reading(reading.host) if visible in ("", "-1") else reading
+
+
+def open_kernel_modules() -> bool | None:
+    """None where the kernel does not say, as under WSL."""
+    return "Open Kernel Module" in _KERNEL_VERSION.read_text() if _KERNEL_VERSION.exists() else None
 
 
 @contextmanager
