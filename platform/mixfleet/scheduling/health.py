@@ -1,0 +1,69 @@
+"""Notice a replica that is far slower than its twins, or than its placement has been.
+
+Speeds are compared as the time that the learned model gives for one fixed load, so a busy replica,
+or one that is sent long prompts, looks no slower than an idle one.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import median
+
+from mixfleet.scheduling.speed import Speed
+
+SAMPLES_TO_JUDGE = 12
+_DEGRADED = 1.8
+# The first guess already allows for ordinary losses, and a small model is bound by neither figure.
+_BELOW_DATA_SHEET = 4
+_LEAST_STEP_S = 0.02
+
+
+@dataclass(frozen=True)
+class Measured:
+    speed: Speed
+    samples: int
+    load: tuple[float, float, float]
+    """The context, requests and prompt tokens of its usual step. Its speed is known best there."""
+
+    @property
+    def token_s(self) -> float:
+        return self.speed.token_s(*self.load)
+
+
+@dataclass(frozen=True)
+class Record:
+    """A placement's speed while it was healthy, and what it ran on."""
+
+    measured: Measured
+    setup: dict[str, str | None]
+    """The driver, the engine version and a digest of the engine's settings."""
+
+
+def slowdown(measured: Measured, reference: Measured) -> float:
+    """Each is trusted only near its own load, so it takes both to call one slower."""
+    return min(
+        measured.speed.token_s(*load) / max(reference.speed.token_s(*load), 1e-9)
+        for load in (measured.load, reference.load)
+    )
+
+
+def degradation(now: Record, twins: Sequence[Measured], record: Record | None) -> str | None:
+    if now.measured.samples < SAMPLES_TO_JUDGE:
+        return None
+    if record and (factor := slowdown(now.measured, record.measured)) > _DEGRADED:
+        changes = [
+            f"the {what} changed from {record.setup.get(what)} to {value}"
+            for what, value in now.setup.items()
+            if record.setup.get(what) != value
+        ]
+        return f"{factor:.1f} times slower than on record; {' and '.join(changes) or 'driver and engine are the same'}"
+    factors = [slowdown(now.measured, twin) for twin in twins if twin.samples >= SAMPLES_TO_JUDGE]
+    if factors and (factor := median(factors)) > _DEGRADED:
+        return f"{factor:.1f} times slower than its twins"
+    return None
+
+
+def below_data_sheet(measured: Measured, guess: Speed) -> str | None:
+    factor = measured.token_s / max(guess.token_s(*measured.load), 1e-9)
+    if measured.samples >= SAMPLES_TO_JUDGE and factor > _BELOW_DATA_SHEET and measured.token_s > _LEAST_STEP_S:
+        return f"a token takes {1000 * measured.token_s:.0f} ms, {factor:.0f} times what the data sheet suggests"
+    return None
