@@ -1,0 +1,1 @@
+"""The programs that run a checkpoint, and their supervision."""

@@ -1,0 +1,1 @@
+"""An engine for rehearsals. It takes the time that a roofline model gives, and writes filler."""
