@@ -1,0 +1,1 @@
+"""The request path, for HTTP and for handles."""

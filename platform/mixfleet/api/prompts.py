@@ -1,0 +1,50 @@
+"""Describe a request to the router: how long its prompt is, and which prefixes it has."""
+
+from typing import Any
+
+from mixfleet.scheduling.job import Job
+from mixfleet.scheduling.lane import BLOCK_CHARS
+
+_PROMPT_FIELDS = ("tools", "system", "instructions", "messages", "prompt", "input", "query", "documents")
+_LIMIT_FIELDS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
+# An image or a sound stands for about a thousand tokens, however many bytes it takes.
+_MEDIA_FIELDS = frozenset({"image_url", "input_audio", "audio_url", "video_url", "source"})
+_MEDIA_CHARS = 4096
+_DEEPEST = 8
+
+
+def describe(job: Job, body: dict[str, Any], caches: bool) -> None:
+    pieces: list[str] = []
+    for field in _PROMPT_FIELDS:
+        if field in body:
+            _collect(body[field], pieces, _DEEPEST)
+    job.size = sum(map(len, pieces))
+    if caches and job.size >= BLOCK_CHARS:
+        text, key, blocks = "".join(pieces), hash(job.tenant), []
+        for end in range(BLOCK_CHARS, job.size + 1, BLOCK_CHARS):
+            blocks.append(key := hash((key, text[end - BLOCK_CHARS : end])))
+        job.blocks = blocks
+    for field in _LIMIT_FIELDS:
+        if type(limit := body.get(field)) is int and limit > 0:
+            job.most_output = limit
+            break
+
+
+def _collect(value: Any, pieces: list[str], depth: int) -> None:
+    if type(value) is str:
+        pieces.append(value)
+    elif not depth or not value:
+        return
+    elif type(value) is dict:
+        for key, item in value.items():
+            if key in _MEDIA_FIELDS:
+                pieces.append(f"{hash(str(item)):<{_MEDIA_CHARS}}")
+            elif key != "role" and key != "type":
+                _collect(item, pieces, depth - 1)
+    elif type(value) is list:
+        if type(value[0]) is int:
+            # Token ids. Text has about four characters to a token.
+            pieces.append("".join([f"{token!s:>4.4}" for token in value]))
+        else:
+            for item in value:
+                _collect(item, pieces, depth - 1)

@@ -1,0 +1,92 @@
+"""The document behind `mixfleet status` and GET /status."""
+
+from dataclasses import dataclass
+
+from mixfleet.config.model import Task
+from mixfleet.hardware.pools import Node
+
+
+@dataclass(frozen=True)
+class CardStatus:
+    uuid: str
+    host: str
+    replicas: list[str]
+
+
+@dataclass(frozen=True)
+class PoolStatus:
+    name: str
+    hosts: list[str]
+    memory_mib: int
+    described: bool
+    cards: list[CardStatus]
+
+
+@dataclass(frozen=True)
+class ReplicaStatus:
+    id: str
+    host: str
+    cards: list[str]
+    state: str
+    for_s: float
+    """How long it has been in that state."""
+    requests: int
+    engine_version: str | None
+    kernels: list[str]
+    unverified: list[str]
+    degraded: str | None
+    token_ms: float | None
+
+
+@dataclass(frozen=True)
+class PlacementStatus:
+    checkpoint: str
+    commit: str | None
+    format: str
+    pool: str
+    gpus: float
+    engine: str
+    support: str
+    wanted: int
+    ready: int
+    pending: str | None
+    failing: bool
+    """Its starts keep failing, or failed for a reason that will not pass."""
+    replicas: list[ReplicaStatus]
+
+
+@dataclass(frozen=True)
+class ModelStatus:
+    name: str
+    task: Task
+    context: int
+    ready: bool
+    waiting: int
+    requests_per_s: float
+    placements: list[PlacementStatus]
+
+
+@dataclass(frozen=True)
+class DecisionStatus:
+    ago_s: float
+    model: str
+    placement: str
+    before: int
+    after: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class FleetStatus:
+    nodes: list[Node]
+    pools: list[PoolStatus]
+    models: list[ModelStatus]
+    deploying: list[str]
+    """Applications that Serve is still building."""
+    decisions: list[DecisionStatus]
+    problems: list[str]
+    warnings: list[str]
+
+    @property
+    def well(self) -> bool:
+        return not self.problems and not self.deploying and all(model.ready for model in self.models)
