@@ -1,0 +1,1 @@
+"""Starting, finding and stopping the Ray nodes of this host."""

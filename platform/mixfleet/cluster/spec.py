@@ -1,0 +1,67 @@
+"""What to start on this host, and the environment of each Ray node."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mixfleet.engines.environment import QUIET
+from mixfleet.hardware.pools import Node
+from mixfleet.state import cache_dir, state_dir
+
+
+@dataclass(frozen=True)
+class ClusterSpec:
+    folder: Path
+    """Holds the record, the log and the head's private HOME."""
+    token: Path
+    nodes: list[Node]
+    private: bool = False
+    """All on this machine's loopback, and gone with the command that started it."""
+    join: str | None = None
+    """The head's address. With none, this host is the head."""
+    port: int = 6379
+    dashboard_port: int = 8265
+    ip: str | None = None
+    url: str | None = None
+    env: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def client_environment(self) -> dict[str, str]:
+        token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(self.token)}
+        return token | {
+            # Ray stays on loopback only in its single-machine mode, which clients must be in too.
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0" if self.private else "1",
+            # Under `uv run`, Ray would otherwise copy the current folder to every worker.
+            "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        }
+
+    def environment(self) -> dict[str, str]:
+        inherited = {k: v for k, v in os.environ.items() if k not in ("RAY_ADDRESS", "RAY_AUTH_TOKEN")}
+        caches = str(cache_dir().parent)
+        # The head gets another HOME, so what is found through HOME is named outright.
+        places = {
+            "MIXFLEET_HOME": str(state_dir()),
+            "MIXFLEET_USER_HOME": str(Path.home()),
+            "XDG_CACHE_HOME": caches,
+        }
+        ray = {
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": "",
+            "RAY_enable_worker_prestart": "0",
+            "RAY_prestart_worker_first_driver": "0",
+        }
+        return inherited | QUIET | places | ray | self.client_environment | self.env
+
+    def head_environment(self) -> dict[str, str]:
+        """A head asks the cloud metadata addresses who it is, unless its HOME holds this file."""
+        home = self.folder / "home"
+        home.mkdir(exist_ok=True)
+        (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+        return {"HOME": str(home), "CUDA_VISIBLE_DEVICES": ""}
+
+    def node_environment(self, node: Node) -> dict[str, str]:
+        return {
+            "HOME": str(Path.home()),
+            "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+            "CUDA_VISIBLE_DEVICES": ",".join(node.cards),
+        }

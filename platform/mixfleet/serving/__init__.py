@@ -1,0 +1,1 @@
+"""The Serve applications: builders, replicas and the planner."""

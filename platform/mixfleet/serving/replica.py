@@ -1,0 +1,136 @@
+"""A replica: one engine on its cards, behind a relay."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import time
+from typing import cast
+
+import ray
+from ray import serve
+
+from mixfleet.cluster.labels import node_of_this_process
+from mixfleet.engines.supervisor import Supervisor
+from mixfleet.errors import StartError
+from mixfleet.scheduling.placement import Placement
+from mixfleet.serving.link import PlannerAway, PlannerLink
+from mixfleet.serving.relay import Relay
+from mixfleet.serving.reports import Orders, ReplicaReport, State
+
+LONGEST_DRAIN_S = 900
+_REPORT_S = 1
+_WATCH_S = 0.1
+# Long enough for every gateway to hear that this replica is leaving.
+_NOTICE_S = 0.6
+# After a failed start the planner lowers the target, and Serve ends this process. Raising sooner
+# would have Serve try again at once.
+_LINGER_S = 5
+
+logger = logging.getLogger("ray.serve")
+
+
+class Replica:
+    async def __init__(self, placement: Placement) -> None:  # type: ignore[misc]
+        self._began = self._entered = time.monotonic()
+        self._link = PlannerLink()
+        self._relay: Relay | None = None
+        self._leaving: asyncio.Task[None] | None = None
+        context, node = serve.get_replica_context(), node_of_this_process()
+        cards = tuple(sorted(map(str, ray.get_gpu_ids())))
+        self._supervisor = Supervisor(placement, cards, node)
+        self._report = ReplicaReport(
+            context.replica_tag,
+            (context.app_name, context.deployment),
+            context.code_version or "",
+            node.key,
+            cards,
+            placement.gpus,
+        )
+        refusal = (await self._tell()).refusal
+        self._tasks = [asyncio.create_task(self._keep_reporting())]
+        try:
+            if refusal:
+                raise StartError(refusal)
+            await self._start()
+        except StartError as error:
+            await self._fail("" if refusal or self._leaving else str(error), error.lasting)
+            await asyncio.sleep(_LINGER_S)
+            raise StartError(f"{placement.model}: {error}.") from None
+        self._tasks.append(asyncio.create_task(self._watch()))
+
+    async def __del__(self) -> None:
+        await self._leave()
+
+    async def _start(self) -> None:
+        supervisor, report = self._supervisor, self._report
+        await supervisor.start(lambda stage: self._enter(cast(State, stage)))
+        self._relay = Relay(supervisor.address)
+        host = ray.util.get_node_ip_address()
+        report.address, report.secret = (host, await self._relay.open(host)), self._relay.secret
+        report.engine_version, report.cache_tokens = supervisor.build.version, supervisor.log.cache_tokens
+        report.kernels = tuple(map(str, supervisor.log.kernels))
+        report.unverified, report.degraded = (
+            tuple(supervisor.verdict.unverified),
+            tuple(supervisor.verdict.slow),
+        )
+        report.start_s = time.monotonic() - self._began
+        self._enter("ready")
+        await self._tell()
+
+    def _enter(self, state: State) -> None:
+        if self._leaving is None or state in ("draining", "stopped"):
+            self._report.state, self._entered = state, time.monotonic()
+
+    async def _tell(self) -> Orders:
+        self._report.state_s = time.monotonic() - self._entered
+        with contextlib.suppress(PlannerAway):
+            return cast(Orders, await self._link.call("replica", self._report, timeout_s=3))
+        return Orders()
+
+    async def _keep_reporting(self) -> None:
+        while True:
+            await asyncio.sleep(_REPORT_S)
+            if (await self._tell()).stop and self._leaving is None:
+                self._leave().add_done_callback(lambda _: _exit())
+
+    async def _watch(self) -> None:
+        reason = await self._supervisor.until_broken()
+        if self._relay:
+            self._relay.cut()
+        if self._leaving is None:
+            await self._fail(reason, lasting=False)
+            _exit()
+
+    async def _fail(self, reason: str, lasting: bool) -> None:
+        if reason:
+            logger.error("%s: %s.", self._supervisor.placement.model, reason)
+        await self._supervisor.stop(gently=False)
+        self._report.failure, self._report.lasting = reason, lasting
+        self._enter("failed")
+        await self._tell()
+
+    def _leave(self) -> asyncio.Task[None]:
+        if self._leaving is None:
+            self._leaving = asyncio.create_task(self._drain())
+        return self._leaving
+
+    async def _drain(self) -> None:
+        """Gateways close their connections to a replica that is leaving as their requests end."""
+        if relay := self._relay:
+            self._enter("draining")
+            await self._tell()
+            await asyncio.sleep(_NOTICE_S)
+            relay.refuse_new()
+            deadline = time.monotonic() + LONGEST_DRAIN_S
+            while relay.callers and time.monotonic() < deadline:
+                await asyncio.sleep(_WATCH_S)
+            relay.cut()
+        await self._supervisor.stop(gently=relay is not None)
+        self._enter("stopped")
+        await self._tell()
+
+
+def _exit() -> None:
+    """Serve replaces a dead replica sooner than one whose health check fails."""
+    os._exit(0)

@@ -1,0 +1,106 @@
+"""What replicas, ingresses and gateways tell the planner, and what it answers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from mixfleet.config.settings import Settings
+from mixfleet.scheduling.health import Measured
+from mixfleet.scheduling.placement import Model
+from mixfleet.scheduling.routes import Demand, Load, Route
+
+State = Literal["starting", "downloading", "loading", "verifying", "ready", "draining", "failed", "stopped"]
+Deployment = tuple[str, str]
+"""The names of a Serve application and of a deployment in it."""
+
+
+@dataclass
+class ReplicaReport:
+    id: str
+    deployment: Deployment
+    version: str
+    """Serve's hash of the application's `args`."""
+    node: str
+    cards: tuple[str, ...]
+    gpus: float
+    state: State = "starting"
+    state_s: float = 0
+    start_s: float | None = None
+    address: tuple[str, int] = ("", 0)
+    secret: bytes = field(default=b"", repr=False)
+    engine_version: str | None = None
+    cache_tokens: int | None = None
+    kernels: tuple[str, ...] = ()
+    unverified: tuple[str, ...] = ()
+    degraded: tuple[str, ...] = ()
+    failure: str = ""
+    lasting: bool = False
+
+
+@dataclass(frozen=True)
+class Orders:
+    stop: bool = False
+    refusal: str | None = None
+    """Why it may not start an engine now."""
+
+
+@dataclass(frozen=True)
+class ModelReport:
+    app: str
+    version: str
+    began: float
+    """Unix time. While one ingress replaces another, the later is believed."""
+    model: Model
+    settings: Settings
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class RouterReport:
+    demand: Mapping[str | None, Demand]
+    waiting: Mapping[str | None, int]
+    loads: Mapping[str, Load]
+    measured: Mapping[str, Measured]
+    out_of_reach: bool
+
+
+@dataclass(frozen=True)
+class GatewayReport:
+    """From anything that routes: a gateway, or a model's ingress."""
+
+    id: str
+    routers: Mapping[str, RouterReport]
+    routes_version: str = ""
+    only: str | None = None
+    """The one model whose route it wants."""
+    listens: tuple[str, int] | None = None
+    """Its node and port."""
+
+    @property
+    def busy(self) -> bool:
+        return any(router.loads or router.waiting or router.demand for router in self.routers.values())
+
+
+@dataclass(frozen=True)
+class Briefing:
+    routes_version: str
+    routes: Mapping[str, Route] | None
+    """None if the gateway has them already."""
+    others: Mapping[str, tuple[Mapping[str, Load], int]]
+    """By model: what other gateways put on each replica, and how many of them have traffic."""
+
+
+@dataclass(frozen=True)
+class Target:
+    replicas: int
+    leaving: frozenset[str]
+
+
+@dataclass(frozen=True)
+class AppView:
+    """One application, as Serve sees it."""
+
+    status: str
+    message: str
+    running: Mapping[str, int]
+    """Replicas, by deployment."""

@@ -1,0 +1,176 @@
+"""Who has reported to the planner, and what they last said."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from mixfleet.config.serve_file import INGRESS
+from mixfleet.scheduling.health import Measured
+from mixfleet.scheduling.placement import Placement
+from mixfleet.scheduling.routes import Endpoint
+from mixfleet.serving.reports import (
+    AppView,
+    Deployment,
+    GatewayReport,
+    ModelReport,
+    ReplicaReport,
+    RouterReport,
+)
+
+# Reports come every second. A busy host may be late with several.
+_REPLICA_SILENCE_S = 12
+_GATEWAY_SILENCE_S = 4
+_INGRESS_SILENCE_S = 60
+_LONGEST_REST_S = 300
+_FAILURES_TO_PERSIST = 3
+_FAILURES_FORGOTTEN_S = 600
+_SAMPLES_TO_PREFER = 50
+
+
+@dataclass
+class KnownReplica:
+    report: ReplicaReport
+    heard: float
+    told_to_stop: bool = False
+    listed: bool = False
+    """Serve has counted it as running."""
+    measured: Measured | None = None
+    endpoint: Endpoint | None = None
+    degraded: str | None = None
+
+    @property
+    def leaving(self) -> bool:
+        return self.told_to_stop or self.report.state == "draining"
+
+    @property
+    def serving(self) -> bool:
+        return self.report.state == "ready" and not self.told_to_stop
+
+
+@dataclass
+class Failure:
+    reason: str
+    at: float
+    count: int
+    lasting: bool
+    node: str
+
+    @property
+    def persistent(self) -> bool:
+        return self.lasting or self.count >= _FAILURES_TO_PERSIST
+
+    @property
+    def retry_at(self) -> float:
+        return float("inf") if self.lasting else self.at + min(2**self.count - 2, _LONGEST_REST_S)
+
+
+@dataclass
+class KnownModel:
+    report: ModelReport
+    heard: float
+    failures: dict[str, Failure] = field(default_factory=dict)
+    """By placement name."""
+
+    def placement(self, name: str) -> Placement | None:
+        return next((placement for placement in self.report.model.placements if placement.name == name), None)
+
+    def resting(self, placement: str, now: float) -> Failure | None:
+        failure = self.failures.get(placement)
+        return failure if failure and now < failure.retry_at else None
+
+
+class Roster:
+    def __init__(self) -> None:
+        self.apps: Mapping[str, AppView] = {}
+        self.models: dict[str, KnownModel] = {}
+        """By application."""
+        self.replicas: dict[str, KnownReplica] = {}
+        self.gateways: dict[str, tuple[GatewayReport, float]] = {}
+        self.ended: dict[str, tuple[Deployment, float]] = {}
+
+    def hear_model(self, report: ModelReport, now: float) -> None:
+        known = self.models.get(report.app)
+        if known is None or (known.report.version != report.version and known.report.began < report.began):
+            self.models[report.app] = KnownModel(report, now)
+        elif known.report.version == report.version:
+            # Placements are compared by identity, so the first copy stays.
+            same = [p.name for p in known.report.model.placements] == [p.name for p in report.model.placements]
+            model = known.report.model if same else report.model
+            known.report = ModelReport(
+                report.app, report.version, known.report.began, model, report.settings, report.problem
+            )
+            known.heard = now
+
+    def hear_replica(self, report: ReplicaReport, now: float) -> None:
+        if report.id in self.ended:
+            return
+        if report.state not in ("failed", "stopped"):
+            known = self.replicas.setdefault(report.id, KnownReplica(report, now))
+            known.report, known.heard = report, now
+            return
+        self._end(report.id, report.deployment, now)
+        app, name = report.deployment
+        model = self.models.get(app)
+        if report.failure and model and model.report.version == report.version:
+            last = model.failures.get(name)
+            count = last.count if last and now - last.at < _FAILURES_FORGOTTEN_S else 0
+            # Several replicas that start together and fail together have had one try. A first
+            # crash after a good start is retried at once.
+            count += not (last and now < last.retry_at)
+            count = max(count, 1 if report.start_s is not None else 2)
+            model.failures[name] = Failure(report.failure, now, count, report.lasting, report.node)
+
+    def hear_gateway(self, report: GatewayReport, now: float) -> None:
+        self.gateways[report.id] = report, now
+        for router in report.routers.values():
+            for id, measured in router.measured.items():
+                replica = self.replicas.get(id)
+                if replica and measured.samples >= min(
+                    replica.measured.samples if replica.measured else 0, _SAMPLES_TO_PREFER
+                ):
+                    replica.measured = measured
+
+    def hear_serve(self, deployment: Deployment, running: frozenset[str], now: float) -> None:
+        """Serve notices a killed replica sooner than its silence would tell."""
+        for id, replica in list(self.replicas.items()):
+            if replica.report.deployment != deployment:
+                continue
+            if id in running:
+                replica.listed = True
+            elif replica.listed and now - replica.heard > 2:
+                del self.replicas[id]
+
+    def expire(self, now: float) -> None:
+        for id in [id for id, replica in self.replicas.items() if now - replica.heard > _REPLICA_SILENCE_S]:
+            del self.replicas[id]
+        self.gateways = {id: entry for id, entry in self.gateways.items() if now - entry[1] < _GATEWAY_SILENCE_S}
+        self.ended = {id: entry for id, entry in self.ended.items() if now - entry[1] < _INGRESS_SILENCE_S}
+        for app in list(self.models):
+            view = self.apps.get(app)
+            replaced = view and view.running and INGRESS not in view.running
+            if view is None or view.status == "DELETING" or replaced:
+                del self.models[app]
+
+    def everyone_has_reported(self) -> bool:
+        heard = Counter(replica.report.deployment for replica in self.replicas.values())
+        return all(
+            app in self.models if name == INGRESS else heard[app, name] >= count
+            for app, view in self.apps.items()
+            if INGRESS in view.running
+            for name, count in view.running.items()
+            if count
+        ) and not any(view.status == "DEPLOY_FAILED" for view in self.apps.values())
+
+    def served(self) -> dict[str, KnownModel]:
+        """By model name. Of two applications that claim one name, the earlier has it."""
+        latest_first = sorted(self.models.values(), key=lambda model: -model.report.began)
+        return dict(reversed({model.report.model.name: model for model in latest_first}.items()))
+
+    def routers(self, model: str, but: str = "") -> Iterator[RouterReport]:
+        return (
+            report.routers[model] for id, (report, _) in self.gateways.items() if id != but and model in report.routers
+        )
+
+    def _end(self, id: str, deployment: Deployment, now: float) -> None:
+        self.replicas.pop(id, None)
+        self.ended[id] = deployment, now
