@@ -1,0 +1,3 @@
+from mixfleet.cli.main import main
+
+main()

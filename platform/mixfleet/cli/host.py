@@ -1,0 +1,61 @@
+"""`mixfleet inventory` and `mixfleet doctor`."""
+
+from collections.abc import Iterable
+
+import typer
+import yaml
+
+from mixfleet.cli.output import AsJson, FleetFile, print_findings, print_json, say
+from mixfleet.engines.doctor import NO_USABLE_CARD, examine_fleet, examine_host
+from mixfleet.errors import MixfleetError
+from mixfleet.hardware.checks import Finding
+from mixfleet.hardware.fleet_file import describe_host, read_fleet_file
+from mixfleet.hardware.nvml import read_visible_cards
+from mixfleet.hardware.pools import Host
+
+
+def inventory(as_json: AsJson = False) -> None:
+    """Print this host as a fleet file."""
+    reading = read_visible_cards()
+    document = {"hosts": [describe_host(reading.host)]}
+    if as_json:
+        print_json(document)
+    else:
+        print(yaml.safe_dump(document, sort_keys=False), end="")
+        for name in dict.fromkeys(card.pool.name for card in reading.host.cards) or ["cpu"]:
+            print(f"# pool: {name}")
+    if problems := [*filter(None, [reading.failure]), *reading.unreadable]:
+        raise MixfleetError(f"NVML failed ({'; '.join(problems)}). Run `mixfleet doctor`.")
+
+
+def doctor(fleet: FleetFile = None, as_json: AsJson = False) -> None:
+    """Say what is wrong with this host, or with a described fleet, and the fix."""
+    if fleet:
+        hosts = read_fleet_file(fleet)
+        findings = examine_fleet(hosts)
+    else:
+        host, findings = examine_host()
+        hosts = [host]
+    if as_json:
+        print_json({"findings": findings})
+    else:
+        _print(findings)
+        cards = sum(len(host.cards) for host in hosts)
+        if not findings:
+            say(f"Nothing is wrong with {cards} card(s)." if cards else "There is no GPU here, so the pool is `cpu`.")
+    raise typer.Exit(int(any(finding.severity == "fault" for finding in findings)))
+
+
+def usable_host() -> Host:
+    """This host, less the cards that cannot serve. One whose cards all fail is not passed off as a CPU host."""
+    host, findings = examine_host()
+    _print(findings)
+    if any(finding.problem == NO_USABLE_CARD for finding in findings):
+        raise MixfleetError("No card can serve. Fix the above, or set CUDA_VISIBLE_DEVICES= to use the CPU.")
+    return host
+
+
+def _print(findings: Iterable[Finding]) -> None:
+    for finding in findings:
+        text = [str(finding) + (" This card is left out." if finding.unusable else "")]
+        print_findings(*((text, ()) if finding.severity == "fault" else ((), text)))

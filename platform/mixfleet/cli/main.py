@@ -1,0 +1,39 @@
+"""The entry point. Only the command that was asked for is imported, which keeps each quick to start."""
+
+import os
+import sys
+from importlib import import_module
+
+import typer
+
+from mixfleet.errors import ConfigError, MixfleetError
+
+# Each command is the function of its name in this module of the package.
+_COMMANDS = {
+    "up": "up",
+    "node": "node",
+    "env": "node",
+    "status": "status",
+    "inventory": "host",
+    "doctor": "host",
+    "inspect": "inspect",
+    "plan": "plan",
+}
+
+
+def main() -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.callback(help="Serve models on a fleet of mixed GPU generations.")(lambda: None)
+    for name in _COMMANDS.keys() & sys.argv[1:2] or _COMMANDS:
+        command = getattr(import_module(f"mixfleet.cli.{_COMMANDS[name]}"), name)
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command(name)(command)
+    try:
+        app(prog_name="mixfleet")
+    except MixfleetError as error:
+        print(error, file=sys.stderr)
+        sys.exit(2 if isinstance(error, ConfigError) else 1)
