@@ -8,10 +8,7 @@ from dataclasses import dataclass
 from mixfleet.errors import RequestError
 from mixfleet.scheduling.job import Job, Outcome
 from mixfleet.scheduling.routes import Route
-from mixfleet.scheduling.routing import Router
-
-# Room also opens with time, as engines get through the prompts that they were sent.
-TICK_S = 0.02
+from mixfleet.scheduling.routing import TICK_S, Router
 
 
 @dataclass(slots=True, eq=False)

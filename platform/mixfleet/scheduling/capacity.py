@@ -1,9 +1,11 @@
 """How much traffic a model has, how much a replica can carry, and what more replicas are worth."""
 
 from collections import defaultdict, deque
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import astuple, dataclass
+from statistics import median
 
+from mixfleet.scheduling.health import SAMPLES_TO_JUDGE, Measured
 from mixfleet.scheduling.placement import Placement
 from mixfleet.scheduling.routes import Demand
 from mixfleet.scheduling.speed import Speed
@@ -37,6 +39,11 @@ class Performance:
             step_s = min(step_s, _TOKEN_AIM * token_limit_s)
         # The fixed part of each step is lost, and the rest of the time goes to the requests' own work.
         return (1 - speed.step / step_s) * demand.requests / max(work_s, 1e-9)
+
+
+def typical_speed(twins: Iterable[Measured]) -> Speed | None:
+    speeds = [astuple(twin.speed) for twin in twins if twin.samples >= SAMPLES_TO_JUDGE]
+    return Speed(*map(median, zip(*speeds, strict=True))) if speeds else None
 
 
 class Meter:

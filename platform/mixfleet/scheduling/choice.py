@@ -36,6 +36,9 @@ class Limits:
     def of(cls, slo: Slo) -> "Limits":
         return cls((slo.ttft_ms or math.inf) / 1000, (slo.tpot_ms or math.inf) / 1000)
 
+    def met_by(self, first_token_s: float, token_s: float) -> bool:
+        return first_token_s <= self.first_token and token_s <= self.token
+
     def __bool__(self) -> bool:
         return min(self.first_token, self.token) < math.inf
 

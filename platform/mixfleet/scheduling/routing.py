@@ -21,6 +21,8 @@ from mixfleet.scheduling.waiting import Line
 
 Turn = Literal["on time", "late", "overdue", "flex"]
 
+# Room also opens with time, as engines get through the prompts that they were sent.
+TICK_S = 0.02
 # The share of a replica that each may fill. The rest is kept for requests that can be on time.
 _ROOM: dict[Turn, float] = {"on time": 1, "overdue": 1, "late": 0.8, "flex": 0.5}
 _PATIENCE_S = 10

@@ -16,6 +16,7 @@ from mixfleet.scheduling.sizing import Need, Sizing
 
 _CHANGES_AT_ONCE = 64
 _DECISIONS_KEPT = 50
+_LONGEST_GAP_S = 2
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class Scaler:
         self.decisions: deque[Decision] = deque(maxlen=_DECISIONS_KEPT)
         self._needed_at: dict[Placement, float] = {}
         self._grown_at: dict[Placement, float] = {}
+        self._forgone: dict[Placement, float] = {}
+        self._decided_at = float("-inf")
 
     def decide(self, needs: Sequence[Need], before: Mapping[Placement, int], fleet: Fleet, now: float) -> Allocation:
         """`before` is the last decision or, for a model that has had none, what is running."""
@@ -57,8 +60,10 @@ class Scaler:
             if now - self._grown_at.get(p, -1e9) < 2 * does.start_s
         }
         for _ in range(_CHANGES_AT_ONCE):
-            if not sizing.improve(settling):
+            if not sizing.improve(self._forgone, settling):
                 break
+        elapsed, self._decided_at = min(now - self._decided_at, _LONGEST_GAP_S), now
+        self._forgone = {p: self._forgone.get(p, 0) + rate * elapsed for p, rate in sizing.postponed.items()}
         for need in needs:
             for placement in need.model.placements:
                 was, count = before.get(placement, 0), sizing.counts[placement]

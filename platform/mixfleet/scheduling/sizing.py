@@ -13,9 +13,8 @@ from mixfleet.scheduling.room import Room
 
 # A free card is taken once a model has less than this much capacity for each request that arrives.
 _HEADROOM = 1.2
-# A card changes hands for this much more goodput, and more where a start takes a large part of the horizon.
+# A card changes hands for this much more goodput.
 _MOVE_MARGIN = 1.2
-_HORIZON_S = 300
 _FIRST_REPLICA = 1e9
 
 
@@ -44,6 +43,8 @@ class Sizing:
         self.owner = {placement: need for need in claims for placement in need.model.placements}
         self.counts = Counter(least)
         self.reasons: dict[Placement, str] = {}
+        self.postponed: dict[Placement, float] = {}
+        """The goodput that a move not yet worth its cost would add."""
         self._worth = worth
         self._least = least
         self._fleet = fleet
@@ -81,7 +82,7 @@ class Sizing:
             return False
         return self._step(placement, -1) <= 1e-9
 
-    def improve(self, settling: Collection[Placement]) -> bool:
+    def improve(self, forgone: Mapping[Placement, float], settling: Collection[Placement]) -> bool:
         """Make the one change that adds the most goodput, if any is worth making."""
         wishes = {
             p: gain for p in self.owner if self._is_short(p) and self._may_grow(p) and (gain := self._step(p, 1)) > 0
@@ -94,7 +95,7 @@ class Sizing:
             options = [p for p in need.model.placements if p in wishes and p not in need.resting]
             if any(self.change(p, 1, self._why_grow(p)) for p in options):
                 return True
-            if any(self._take_from_others(p, wishes[p], settling) for p in options):
+            if any(self._take_from_others(p, wishes[p], forgone.get(p, 0), settling) for p in options):
                 return True
         return False
 
@@ -136,35 +137,41 @@ class Sizing:
             return False
         return self.claims[need].within_max((*((p, self.counts[p]) for p in need.model.placements), (placement, 1)))
 
-    def _take_from_others(self, placement: Placement, gain: float, settling: Collection[Placement]) -> bool:
-        need = self.owner[placement]
-        budget = gain / (_MOVE_MARGIN + need.performance[placement].start_s / _HORIZON_S)
+    def _take_from_others(
+        self, placement: Placement, gain: float, forgone: float, settling: Collection[Placement]
+    ) -> bool:
+        """While an engine starts, its cards serve nobody. They move once waiting has cost as much as that."""
         why = self._why_grow(placement)
         taken: list[Placement] = []
-        while True:
-            losses = {
-                other: self._loss(other)
-                for other, count in self.counts.items()
-                if other.pool.name == placement.pool.name
-                and other is not placement
-                and count > self._least.get(other, 0)
-            }
-            # A replica that has only just started is left alone, unless nothing needs it or a model has none.
-            losses = {
-                p: loss for p, loss in losses.items() if p not in settling or loss <= 1e-9 or gain == _FIRST_REPLICA
-            }
-            victim = min(losses, key=lambda other: losses[other] / other.gpus, default=None)
-            if victim is None or (budget := budget - losses[victim]) <= 0:
+        surplus, idle_cost = gain / _MOVE_MARGIN, 0.0
+        while victims := self._victims(placement):
+            victim = min(victims, key=lambda other: victims[other] / other.gpus)
+            surplus -= victims[victim]
+            idle_cost += victims[victim] + (gain / 2 if victim in settling else 0)
+            if surplus <= 0:
                 break
             self.change(victim, -1, "")
             taken.append(victim)
-            if self.change(placement, 1, f"{why}; cards come from {', '.join(sorted({p.model for p in taken}))}"):
+            if not self.change(placement, 1, ""):
+                continue
+            if gain == _FIRST_REPLICA or forgone >= idle_cost * self.owner[placement].performance[placement].start_s:
+                self.reasons[placement] = f"{why}; cards come from {', '.join(sorted({p.model for p in taken}))}"
                 for other in taken:
                     self.reasons[other] = f"{placement.model} needs the cards more; {self.describe(self.owner[other])}"
                 return True
+            self.change(placement, -1, "")
+            self.postponed[placement] = surplus
+            break
         for other in taken:
             self.change(other, 1, "")
         return False
+
+    def _victims(self, placement: Placement) -> dict[Placement, float]:
+        return {
+            other: self._loss(other)
+            for other, count in self.counts.items()
+            if other.pool.name == placement.pool.name and other is not placement and count > self._least.get(other, 0)
+        }
 
     def _loss(self, placement: Placement) -> float:
         """Small where the model can make the replica up on free cards of another pool."""

@@ -3,21 +3,21 @@
 import uuid
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import astuple, replace
+from dataclasses import replace
 from statistics import median
 
 from mixfleet.engines.kinds import ENGINES
 from mixfleet.hardware.pools import Node
-from mixfleet.scheduling.capacity import Performance
+from mixfleet.scheduling.capacity import Performance, typical_speed
 from mixfleet.scheduling.fleet import Fleet, fleet_of
-from mixfleet.scheduling.health import SAMPLES_TO_JUDGE, Record, degradation
+from mixfleet.scheduling.health import Record, degradation
 from mixfleet.scheduling.minimums import Claim
 from mixfleet.scheduling.placement import Placement
 from mixfleet.scheduling.reconcile import Running, Step, reconcile
 from mixfleet.scheduling.routes import Endpoint, Load, Route
 from mixfleet.scheduling.scaling import Scaler
 from mixfleet.scheduling.sizing import Need
-from mixfleet.scheduling.speed import Speed, data_sheet_speed
+from mixfleet.scheduling.speed import data_sheet_speed
 from mixfleet.serving.records import Records, settings_digest
 from mixfleet.serving.reports import Briefing, Deployment, GatewayReport, Orders, ReplicaReport, Target
 from mixfleet.serving.roster import KnownModel, KnownReplica, Roster
@@ -143,19 +143,20 @@ class Ledger:
 
     def _performance(self, model: KnownModel, placement: Placement) -> Performance:
         replicas, record = self.replicas_of(model, placement), self.records.get(placement)
-        speeds = [r.measured.speed for r in replicas if r.measured and r.measured.samples >= SAMPLES_TO_JUDGE]
-        speeds = speeds or ([record.measured.speed] if record else [])
+        learned = typical_speed(r.measured for r in replicas if r.measured) or (
+            record.measured.speed if record else None
+        )
         deployment = (model.report.app, placement.name)
         if starts := [r.report.start_s for r in replicas if r.report.start_s is not None]:
             self._start_s[deployment] = median(starts)
         siblings = [seconds for (app, _), seconds in self._start_s.items() if app == model.report.app]
         return Performance(
-            Speed(*map(median, zip(*map(astuple, speeds), strict=True))) if speeds else data_sheet_speed(placement),
+            learned or data_sheet_speed(placement),
             ENGINES[placement.engine].most_running(placement),
             next((r.report.cache_tokens for r in replicas if r.report.cache_tokens), None)
             or placement.layout.cache_tokens(placement.context),
             self._start_s.get(deployment, max(siblings, default=60)),
-            measured=bool(speeds),
+            measured=learned is not None,
         )
 
     def _size(self, served: Mapping[str, KnownModel], now: float) -> None:
