@@ -2,6 +2,9 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import Literal
+
+Lasting = Literal["on this host", "anywhere"] | None
 
 
 class MixfleetError(Exception):
@@ -13,9 +16,9 @@ class ConfigError(MixfleetError):
 
 
 class StartError(MixfleetError):
-    """A replica did not start. A `lasting` cause would fail a second try in the same way."""
+    """A replica did not start. `lasting` says where a second try would fail in the same way."""
 
-    def __init__(self, message: str, lasting: bool = False) -> None:
+    def __init__(self, message: str, lasting: Lasting = None) -> None:
         super().__init__(message)
         self.lasting = lasting
 

@@ -59,10 +59,9 @@ class Admission:
             raise error
         ticket.granted = asyncio.get_running_loop().create_future()
         self._waiting.add(ticket)
-        longest = limits.max_flex_wait_s if job.flex else limits.max_wait_s
         if not router.serves(job.format):
             self._loading.add(ticket)
-            longest = max(longest, limits.max_load_wait_s)
+        longest = limits.longest_wait_s(job.flex, ticket in self._loading)
         late = RequestError(503, f"No replica of `{model}` had room within {longest:g} s.", "queue_timeout")
         timer = asyncio.get_running_loop().call_later(longest, _settle, ticket, late)
         try:

@@ -82,6 +82,7 @@ class Simulation:
         self.replicas: dict[str, Replica] = {}
         self.routers: dict[str, Router] = {}
         self.wanted: Mapping[Placement, int] = {}
+        self.finished_at = 0.0
         self._start_s = start_s
         self._speed = speed
         self._ids = itertools.count()
@@ -105,16 +106,17 @@ class Simulation:
     def new_router(self, route: Route) -> Router:
         return Router(route, seed=0)
 
-    def longest_wait_s(self, model: str) -> float:
-        queue = self.models[model][1].queue
-        return queue.max_wait_s if self.routers[model].lanes else queue.max_load_wait_s
+    def longest_wait_s(self, job: Job) -> float:
+        router = self.routers[job.owner.model]
+        return router.route.settings.queue.longest_wait_s(job.flex, loading=not router.lanes)
 
     def opening_counts(self, requests: Sequence[Request]) -> Mapping[Placement, int]:
         scaler, seconds = Scaler(), min(_OPENING_S, max(self._run.seconds, 1))
         opening = {name: Demand() for name in self.models}
         for request in itertools.takewhile(lambda r: r.arrival.at <= seconds, requests):
             prompt, output = request.arrival.prompt, request.arrival.output
-            opening[request.model].add(Demand(1, prompt, output, output * (prompt + output / 2)), 1 / seconds)
+            demand = Demand(1, prompt, output, output * (prompt + output / 2))
+            opening[request.model].add(demand, (not request.arrival.flex) / seconds)
         for second in reversed(range(LONGEST_WINDOW_S)):
             for name, demand in opening.items():
                 scaler.meters[name].add({None: demand} if demand.requests else {}, -second)
@@ -236,11 +238,11 @@ class Simulation:
         too_long = arrival.prompt + arrival.output > router.route.context
         if too_long or router.waiting[""] >= router.route.settings.queue.max_requests:
             return
-        job = Job(arrival.at, arrival.prompt * CHARS_PER_TOKEN, blocks=arrival.blocks, owner=request)
+        job = Job(arrival.at, arrival.prompt * CHARS_PER_TOKEN, blocks=arrival.blocks, flex=arrival.flex, owner=request)
         router.submit(job)
         self._assign(request.model)
         if job.standing != "running":
-            self.events.at(arrival.at + self.longest_wait_s(request.model), partial(self._give_up, job))
+            self.events.at(arrival.at + self.longest_wait_s(job), partial(self._give_up, job))
 
     def _give_up(self, job: Job) -> None:
         if job.standing != "running":
@@ -272,6 +274,7 @@ class Simulation:
         assert job.lane
         request, first_token = job.owner, job.arrived + job.owner.first_token_s
         request.token_s = (now - first_token) / max(1, work.output - 1)
+        self.finished_at = now
         request.cached, request.pool = work.cached, job.lane.endpoint.pool
         self.routers[request.model].end(job, now, Outcome(first_token, work.prompt, work.output, work.cached))
         self._assign(request.model)

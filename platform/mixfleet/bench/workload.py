@@ -23,6 +23,7 @@ class Arrival:
     blocks: Sequence[int] = ()
     """Prompts with an equal block are equal up to its end."""
     model: str | None = None
+    flex: bool = False
 
 
 def read_trace(path: Path) -> list[Arrival]:
@@ -57,7 +58,14 @@ def _mooncake(lines: Iterable[str], path: Path) -> Iterator[Arrival]:
             row = json.loads(line)
             prompt, output = _count(row["input_length"]), _count(row["output_length"])
             blocks = tuple(map(int, row.get("hash_ids") or ()))[: prompt // BLOCK_TOKENS]
-            yield Arrival(_count(round(float(row["timestamp"]) + 1)) / 1000, prompt, output, blocks, row.get("model"))
+            yield Arrival(
+                _count(round(float(row["timestamp"]) + 1)) / 1000,
+                prompt,
+                output,
+                blocks,
+                row.get("model"),
+                row.get("service_tier") == "flex",
+            )
         except (ValueError, TypeError, KeyError, OverflowError) as error:
             reason = f"it has no {error}" if isinstance(error, KeyError) else error
             raise ConfigError(f"{path}, line {number}: {reason}. Correct or remove that line.") from None

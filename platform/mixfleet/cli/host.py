@@ -1,17 +1,33 @@
 """`mixfleet inventory` and `mixfleet doctor`."""
 
+import os
 from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
 
 import typer
 import yaml
 
 from mixfleet.cli.output import AsJson, FleetFile, print_findings, print_json, say
 from mixfleet.engines.doctor import NO_USABLE_CARD, examine_fleet, examine_host
-from mixfleet.errors import MixfleetError
+from mixfleet.engines.kinds import ENGINES
+from mixfleet.errors import ConfigError, MixfleetError
 from mixfleet.hardware.checks import Finding
 from mixfleet.hardware.fleet_file import describe_host, read_fleet_file
 from mixfleet.hardware.nvml import read_visible_cards
 from mixfleet.hardware.pools import Host
+
+Engines = Annotated[
+    list[Path] | None, typer.Option("--engine", metavar="PATH", help="This host's vllm or llama-server.")
+]
+
+
+def use_engines(paths: list[Path] | None) -> None:
+    for path in paths or ():
+        engine = ENGINES["llama.cpp" if "llama" in path.name else "vllm"]
+        if not (path.is_file() and os.access(path, os.X_OK)):
+            raise ConfigError(f"--engine: {path} is not an executable file. Name the build's `{engine.program}`.")
+        os.environ[engine.variable] = str(path.absolute())
 
 
 def inventory(as_json: AsJson = False) -> None:
@@ -28,12 +44,13 @@ def inventory(as_json: AsJson = False) -> None:
         raise MixfleetError(f"NVML failed ({'; '.join(problems)}). Run `mixfleet doctor`.")
 
 
-def doctor(fleet: FleetFile = None, as_json: AsJson = False) -> None:
+def doctor(fleet: FleetFile = None, engine: Engines = None, as_json: AsJson = False) -> None:
     """Say what is wrong with this host, or with a described fleet, and the fix."""
     if fleet:
         hosts = read_fleet_file(fleet)
         findings = examine_fleet(hosts)
     else:
+        use_engines(engine)
         host, findings = examine_host()
         hosts = [host]
     if as_json:

@@ -9,12 +9,11 @@ from typing import Annotated
 
 import typer
 
-from mixfleet.cli.host import usable_host
+from mixfleet.cli.host import Engines, usable_host, use_engines
 from mixfleet.cli.output import AsJson, print_json, say
 from mixfleet.cluster.launch import new_token, started
 from mixfleet.cluster.record import cluster_folder, newest_running, running_in
 from mixfleet.cluster.spec import ClusterSpec
-from mixfleet.engines.kinds import ENGINES
 from mixfleet.errors import ConfigError, MixfleetError
 from mixfleet.hardware.pools import nodes_of
 from mixfleet.state import state_dir
@@ -25,7 +24,7 @@ _DASHBOARD_PORT = 8265
 def node(
     head: Annotated[bool, typer.Option("--head", help="Make this host the head.")] = False,
     address: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Join the head at this address.")] = None,
-    engine: Annotated[list[Path] | None, typer.Option(metavar="PATH", help="This host's vllm or llama-server.")] = None,
+    engine: Engines = None,
     port: Annotated[int, typer.Option(min=1, max=65535, help="The head's port.")] = 6379,
     ip: Annotated[str | None, typer.Option(help="This host's address, where it has several.")] = None,
     stop: Annotated[bool, typer.Option("--stop", help="Stop this host's nodes.")] = False,
@@ -39,11 +38,7 @@ def node(
         return
     if running_in(folder):
         raise ConfigError("This host's nodes are running already. Stop them with `mixfleet node --stop`.")
-    for path in engine or ():
-        kind = ENGINES["llama.cpp" if "llama" in path.name else "vllm"]
-        if not (path.is_file() and os.access(path, os.X_OK)):
-            raise ConfigError(f"--engine: {path} is not an executable file. Name the build's `{kind.program}`.")
-        os.environ[kind.variable] = str(path.absolute())
+    use_engines(engine)
     token = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or state_dir() / "token").absolute()
     if address:
         address = _reachable(address if ":" in address else f"{address}:{port}")

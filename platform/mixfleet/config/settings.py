@@ -51,6 +51,9 @@ class Queue(Section):
     max_load_wait_s: float = Field(900, gt=0, allow_inf_nan=False)
     max_flex_wait_s: float = Field(3600, gt=0, allow_inf_nan=False)
 
+    def longest_wait_s(self, flex: bool, loading: bool) -> float:
+        return max(self.max_flex_wait_s if flex else self.max_wait_s, self.max_load_wait_s if loading else 0)
+
 
 class Settings(Section):
     replicas: Replicas = Replicas()

@@ -18,6 +18,8 @@ def engine_environment(cards: tuple[str, ...], extra: Mapping[str, str], driver:
     env = inherited | QUIET | {"PYTHONUNBUFFERED": "1"} | dict(extra) | pinned
     if driver and cards and (found := shadowing(driver, env)):
         if found.host is None:
-            raise StartError(f"{found}. The driver's own was not found; install it and remove that copy", lasting=True)
+            raise StartError(
+                f"{found}. The driver's own was not found; install it and remove that copy", "on this host"
+            )
         return with_host_library(found, env)
     return env

@@ -3,22 +3,22 @@
 import re
 from collections.abc import Sequence
 
-from mixfleet.errors import StartError
+from mixfleet.errors import Lasting, StartError
 
-# What engines print, whether a second try would end the same way, and what to do.
-_CAUSES = (
-    (r"unrecognized arguments.*|error: (invalid )?argument.*|No such option.*", True, "Correct engine.args"),
-    (r"[Ee]rror:? 80[34]\b.*|unsupported display driver.*", True, "Run `mixfleet doctor` on that host"),
-    (r"no kernel image is available.*|driver.* is too old.*", True, "Run `mixfleet doctor` on that host"),
-    (r"Minimum capability:.*|.*VLLM_STRICT_QUANT_SCHEME=1 forbids.*", True, "Name another pool"),
-    (r"trust_remote_code=True.*", True, "If you trust that code, set `trust-remote-code` in engine.args"),
+# What engines print, where a second try would end the same way, and what to do.
+_CAUSES: tuple[tuple[str, Lasting, str], ...] = (
+    (r"unrecognized arguments.*|error: (invalid )?argument.*|No such option.*", "anywhere", "Correct engine.args"),
+    (r"[Ee]rror:? 80[34]\b.*|unsupported display driver.*", "on this host", "Run `mixfleet doctor` on that host"),
+    (r"no kernel image is available.*|driver.* is too old.*", "on this host", "Run `mixfleet doctor` on that host"),
+    (r"Minimum capability:.*|.*VLLM_STRICT_QUANT_SCHEME=1 forbids.*", "on this host", "Name another pool"),
+    (r"trust_remote_code=True.*", "anywhere", "If you trust that code, set `trust-remote-code` in engine.args"),
     (
         r"User-specified max_model_len.*|To serve at least one request.*",
-        True,
+        "on this host",
         "Lower `context`, or raise `gpus`",
     ),
-    (r"(ModuleNotFound|Import)Error: .*", True, "Repair the engine's installation"),
-    (r"CUDA out of memory.*|cudaMalloc failed.*", False, "Lower `context`, or free the card"),
+    (r"(ModuleNotFound|Import)Error: .*", "on this host", "Repair the engine's installation"),
+    (r"CUDA out of memory.*|cudaMalloc failed.*", None, "Lower `context`, or free the card"),
 )
 _ERROR_LINE = re.compile(r"\b\w*(Error|Exception)\b: .*|\berror\b.*", re.IGNORECASE)
 _RESTATEMENT = "See root cause above"
@@ -42,4 +42,6 @@ def hung(cards: Sequence[str], seconds: float, lines: Sequence[str]) -> StartErr
             f". A start over several cards usually hangs on the link between them ({', '.join(cards)}): check "
             "`nvidia-smi topo -m` and the IOMMU and ACS settings, or try NCCL_P2P_DISABLE=1 in engine.env"
         )
-    return StartError(f"{message}. If it only needs longer, raise engine.start_timeout_s", lasting=len(cards) > 1)
+    return StartError(
+        f"{message}. If it only needs longer, raise engine.start_timeout_s", "on this host" if len(cards) > 1 else None
+    )

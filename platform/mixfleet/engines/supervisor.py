@@ -52,7 +52,7 @@ class Supervisor:
         try:
             self.build = await asyncio.to_thread(checked_build, self.placement, self._node)
         except ConfigError as error:
-            raise StartError(str(error), lasting=True) from None
+            raise StartError(str(error), "on this host") from None
         enter("downloading")
         weights = await self._weights()
         enter("loading")
@@ -158,7 +158,7 @@ class Supervisor:
             verdict.unverified.append("the engine printed no flag list")
         if verdict.wrong_cards:
             fix = "Check that engine.command keeps CUDA_VISIBLE_DEVICES"
-            raise StartError(f"{'; '.join(verdict.wrong_cards)}. {fix}", lasting=True)
+            raise StartError(f"{'; '.join(verdict.wrong_cards)}. {fix}", "on this host")
         if verdict.slow and not self.placement.allow_fallback:
             fix = "Run `mixfleet doctor` on that host, or set allow_fallback to serve all the same"
-            raise StartError(f"{'; '.join(verdict.slow)}. {fix}", lasting=True)
+            raise StartError(f"{'; '.join(verdict.slow)}. {fix}", "on this host")

@@ -146,18 +146,23 @@ def _ways(claim: Claim, fleet: Fleet) -> list[Counts]:
     if not least and not pools:
         return [()]
     claim = Claim(claim.model, claim.bounds.model_copy(update={"min": least}), claim.running)
+    running = tuple((placement, count) for placement, count in claim.running.items() if count)
+    lowest = max(least, *(bounds.min or 0 for bounds in claim.bounds.pools.values()), 0)
     for evenly in (True, False):
-        for total in range(least, least + pools + 1):
+        valid: list[Counts] = []
+        # A pool's minimum may be better met by one replica more than by moving a checkpoint there.
+        for total in {*range(lowest, min(lowest + len(entries), least + pools) + 1), max(lowest, pools)}:
             candidates = (
                 tuple((placement, count) for placement, count in zip(homes, shares, strict=True) if count)
                 for shares in _shares(total, len(entries), evenly)
                 for homes in product(*entries)
             )
-            running = tuple((placement, count) for placement, count in claim.running.items() if count)
             kept = [running] if evenly and _is_even(running, total, len(entries)) else []
             ways = dict.fromkeys([*kept, *islice(candidates, _WAYS_TRIED)])
-            if valid := [way for way in ways if claim.meets_min(way) and claim.within_max(way)]:
-                return sorted(valid, key=lambda way: _cost(way, claim))
+            valid += [way for way in ways if claim.meets_min(way) and claim.within_max(way)]
+        if valid:
+            first_choices = {entry[0] for entry in entries}
+            return sorted(valid, key=lambda way: _cost(way, claim, first_choices))
     return []
 
 
@@ -179,10 +184,13 @@ def _shares(total: int, entries: int, evenly: bool) -> Iterator[tuple[int, ...]]
     return split(total, entries)
 
 
-def _cost(way: Counts, claim: Claim) -> tuple[float, ...]:
+def _cost(way: Counts, claim: Claim, first_choices: set[Placement]) -> tuple[float, ...]:
+    used = {placement for placement, _ in way}
+    moved = len(claim.running.keys() - used)
     starts = sum(max(0, count - claim.running.get(placement, 0)) for placement, count in way)
     preferences = ([count * value for value in placement.preference] for placement, count in way)
-    return starts, *(sum(column) for column in zip(*preferences, strict=True))
+    displaced = len(used - first_choices - claim.running.keys())
+    return moved, displaced, _total(way), starts, *(sum(column) for column in zip(*preferences, strict=True))
 
 
 def _freedom(ways: list[Counts]) -> tuple[int, float]:

@@ -40,6 +40,7 @@ class Route:
     """It has its minimum replicas."""
     hopeless: Mapping[str, str] = field(default_factory=dict)
     """The formats that have no replica and none on the way, and why."""
+    app: str = ""
     created: int = 0
 
 

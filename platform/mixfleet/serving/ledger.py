@@ -40,6 +40,7 @@ class Ledger:
         self.step = Step()
         self.routes: dict[str, Route] = {}
         self.routes_version = ""
+        self._unheard: frozenset[str] = frozenset()
         self._born = now
         self._by_deployment: dict[Deployment, list[KnownReplica]] = {}
         self._targets: dict[Deployment, int] = {}
@@ -81,9 +82,9 @@ class Ledger:
                     loads[id] = Load(*map(sum, zip(loads[id], load, strict=True)))
             if busy:
                 others[name] = dict(loads), len(busy)
-        if report.routes_version == self.routes_version or (report.only and not routes):
+        if self.routes_version in ("", report.routes_version) or (report.only and not routes):
             return Briefing(report.routes_version, None, others)
-        return Briefing(self.routes_version, routes, others)
+        return Briefing(self.routes_version, routes, others, self._unheard)
 
     def targets(self, running: Mapping[Deployment, frozenset[str]], now: float) -> dict[Deployment, Target]:
         """A deployment with no target keeps its count."""
@@ -110,8 +111,11 @@ class Ledger:
         self._size(served, now)
         self._act(served, now)
         routes = {name: self._route(model, now) for name, model in served.items()}
-        if routes != self.routes or not self.routes_version:
-            self.routes, self.routes_version = routes, uuid.uuid4().hex
+        unheard = frozenset(
+            app for app, view in roster.apps.items() if app not in roster.models and view.status != "DELETING"
+        )
+        if (routes, unheard) != (self.routes, self._unheard) or not self.routes_version:
+            self.routes, self._unheard, self.routes_version = routes, unheard, uuid.uuid4().hex
 
     def judge_speeds(self) -> None:
         for model in self.roster.models.values():
@@ -168,8 +172,10 @@ class Ledger:
             resting = {p: failure for p in model.placements if (failure := known.resting(p.name, now))}
             before |= {p: self.wanted.get((known.report.app, p.name), staying[p]) for p in model.placements}
             # Where a checkpoint cannot start at all, its next pool gets a try.
-            usable = tuple(p for p in model.placements if staying[p] or p not in resting or not resting[p].lasting)
-            model = replace(model, placements=usable or model.placements)
+            dead = {p: failure.lasting for p, failure in resting.items() if failure.lasting and not staying[p]}
+            lost = {p.entry for p, lasting in dead.items() if lasting == "anywhere"}
+            usable = tuple(p for p in model.placements if p not in dead and p.entry not in lost)
+            model = replace(model, placements=usable or tuple(dead))
             performance = {p: self._performance(known, p) for p in model.placements}
             open = self.open_requests(name).total()
             needs.append(Need(model, known.report.settings, performance, self.waiting(name), open, resting))
@@ -222,6 +228,7 @@ class Ledger:
             settings=settings,
             ready=claim.meets_min(ready),
             hopeless={format: why for format in formats if (why := self._hopeless(known, format, now))},
+            app=known.report.app,
             created=int(known.report.began),
         )
 

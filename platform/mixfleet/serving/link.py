@@ -58,7 +58,8 @@ async def follow_routes(
             await asyncio.sleep(_BUSY_S)
         if briefing.routes is not None:
             version = briefing.routes_version
-            dispatcher.update(briefing.routes)
+            kept = {name: r.route for name, r in admission.routers.items() if r.route.app in briefing.unheard}
+            dispatcher.update(kept | dict(briefing.routes))
             told.clear()
         for name, router in admission.routers.items():
             router.observe_others(*briefing.others.get(name, ({}, 0)), time.monotonic())

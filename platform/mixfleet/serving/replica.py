@@ -12,7 +12,7 @@ from ray import serve
 
 from mixfleet.cluster.labels import node_of_this_process
 from mixfleet.engines.supervisor import Supervisor
-from mixfleet.errors import StartError
+from mixfleet.errors import Lasting, StartError
 from mixfleet.scheduling.placement import Placement
 from mixfleet.serving.link import PlannerAway, PlannerLink
 from mixfleet.serving.relay import Relay
@@ -99,10 +99,10 @@ class Replica:
         if self._relay:
             self._relay.cut()
         if self._leaving is None:
-            await self._fail(reason, lasting=False)
+            await self._fail(reason, lasting=None)
             _exit()
 
-    async def _fail(self, reason: str, lasting: bool) -> None:
+    async def _fail(self, reason: str, lasting: Lasting) -> None:
         if reason:
             logger.error("%s: %s.", self._supervisor.placement.model, reason)
         await self._supervisor.stop(gently=False)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from mixfleet.config.settings import Settings
+from mixfleet.errors import Lasting
 from mixfleet.scheduling.health import Measured
 from mixfleet.scheduling.placement import Model
 from mixfleet.scheduling.routes import Demand, Load, Route
@@ -34,7 +35,7 @@ class ReplicaReport:
     unverified: tuple[str, ...] = ()
     degraded: tuple[str, ...] = ()
     failure: str = ""
-    lasting: bool = False
+    lasting: Lasting = None
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,8 @@ class Briefing:
     """None if the gateway has them already."""
     others: Mapping[str, tuple[Mapping[str, Load], int]]
     """By model: what other gateways put on each replica, and how many of them have traffic."""
+    unheard: frozenset[str] = frozenset()
+    """Applications that exist but have not reported to this planner. A gateway keeps their routes."""
 
 
 @dataclass(frozen=True)

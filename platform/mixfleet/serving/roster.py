@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from mixfleet.config.serve_file import INGRESS
+from mixfleet.errors import Lasting
 from mixfleet.scheduling.health import Measured
 from mixfleet.scheduling.placement import Placement
 from mixfleet.scheduling.routes import Endpoint
@@ -52,12 +53,12 @@ class Failure:
     reason: str
     at: float
     count: int
-    lasting: bool
+    lasting: Lasting
     node: str
 
     @property
     def persistent(self) -> bool:
-        return self.lasting or self.count >= _FAILURES_TO_PERSIST
+        return bool(self.lasting) or self.count >= _FAILURES_TO_PERSIST
 
     @property
     def retry_at(self) -> float:
