@@ -1,0 +1,25 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+pytest.register_assert_rewrite("support")
+
+from support.collector import Collector  # noqa: E402
+from support.models import write_checkpoint  # noqa: E402
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """Makes a folder with the metadata of a model in some format."""
+    return lambda *args, **changes: write_checkpoint(tmp_path_factory.mktemp("checkpoint"), *args, **changes)
+
+
+@pytest.fixture(scope="module")
+def collector():
+    collector = Collector()
+    yield collector
+    collector.close()
