@@ -23,7 +23,7 @@ OVERLOAD_RATE, SHIFT_RATE, SHIFT_PERIOD_S = 75, 48, 600
 PEERS = [Peer(policy) for policy in CACHE_BLIND]
 CAPPED = [Peer("fewest tokens", cap, wait) for cap in (18, 21, 24, 27, 30, 34) for wait in (0.1, 1)]
 CACHE_AWARE = [Peer("cache aware", match=m, imbalance=gap) for m in (0.1, 0.3, 0.5) for gap in (8, 64)]
-TUNED = [Autoscaling(target, 0, down, 10) for target in (25, 35, 45, 60) for down in (5, 30)]
+TUNED = [Autoscaling(target, 0, down, 10) for target in (15, 20, 25, 35, 45) for down in (5, 30)]
 
 
 def share(requests, first_token_s=2):

@@ -146,8 +146,8 @@ class PeerSimulation(Simulation):
             return super().new_router(route)
         return PeerRouter(route, self.peer, lambda id: 1 / self.replicas[id].engine.batcher.roofline.token_s)
 
-    def longest_wait_s(self, model):
-        return (self.peer and self.peer.patience_s) or super().longest_wait_s(model)
+    def longest_wait_s(self, job):
+        return (self.peer and self.peer.patience_s) or super().longest_wait_s(job)
 
     def opening_counts(self, requests):
         return self.counts
