@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
-from typing import Literal
+from typing import Any, Literal
 
 Lasting = Literal["on this host", "anywhere"] | None
 
@@ -26,17 +26,23 @@ class StartError(MixfleetError):
 class RequestError(MixfleetError):
     """A request was refused or failed. `status` is what the HTTP gateway would answer."""
 
-    def __init__(self, status: int, message: str, code: str | None = None, body: bytes | None = None) -> None:
-        super().__init__(status, message, code, body)
+    def __init__(
+        self, status: int, message: str, code: str | None = None, details: dict[str, Any] | None = None
+    ) -> None:
+        super().__init__(status, message, code, details)
         self.status = status
         self.message = message
         self.code = code
+        self.details = details or {}
+        """The other fields of the engine's own error."""
         self.retry_after_s = 5 if status in (429, 503) else None
-        self.body = body
-        """The engine's own error document, where the client can be given it as it is."""
 
     def __str__(self) -> str:
         return self.message
+
+
+def invalid(message: str) -> RequestError:
+    return RequestError(400, message, "invalid_request")
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from mixfleet.bench.simulator import Simulation
 from mixfleet.bench.workload import Arrival, read_trace
 from mixfleet.config.settings import Settings
+from mixfleet.engines.simulated.roofline import roofline
 from mixfleet.errors import ConfigError
 from mixfleet.scheduling.choice import Limits
 from mixfleet.scheduling.health import Record, degradation
@@ -54,7 +55,10 @@ def test_work_is_shared_by_measured_speed(fp8):
     simulation, requests = simulate(fp8, traffic(32, 120), speeds=(1, 3), slo={})  # About 80% of their joint capacity.
     slow, fast = simulation.routers["chat"].lanes.values()
     assert 2.3 < fast.samples / slow.samples < 8
-    assert slow.measured.token_s / fast.speed.token_s(*slow.measured.load) == pytest.approx(3, rel=0.2)
+    for lane, speed in ((slow, 1), (fast, 3)):
+        truth = roofline(simulation.models["chat"][0].placements[0], speed)
+        true_speed = Speed(truth.base_s, truth.cached_token_s, truth.token_s, truth.token_s)
+        assert lane.measured.token_s == pytest.approx(true_speed.token_s(*lane.measured.load), rel=0.15)
     assert max(request.first_token_s for request in requests) < 2
 
 

@@ -23,6 +23,8 @@ class Ticket:
 class Admission:
     def __init__(self) -> None:
         self.routers: dict[str, Router] = {}
+        self.by_name: dict[str, Router] = {}
+        """Also under the names of each model's adapters."""
         self.informed = asyncio.Event()
         self._waiting: set[Ticket] = set()
         self._loading: set[Ticket] = set()
@@ -32,6 +34,7 @@ class Admission:
         self.routers = {name: self.routers.get(name) or Router(route) for name, route in routes.items()}
         for name, router in self.routers.items():
             router.update(routes[name])
+        self.by_name = {name: r for r in self.routers.values() for name in r.route.adapters} | self.routers
         for ticket in list(self._waiting):
             if error := self._hopeless(ticket):
                 _settle(ticket, error)

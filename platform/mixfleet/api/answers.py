@@ -6,81 +6,104 @@ from typing import Any
 
 import orjson
 
+from mixfleet.api.dialects import DONE, OPENAI, Dialect, Json, parse
+from mixfleet.api.upstream import ConnectionLost
 from mixfleet.errors import RequestError
 
-Json = dict[str, Any]
-
-_DONE = b"data: [DONE]\n\n"
 _PROMPT_TOKENS = re.compile(rb'"prompt_tokens": ?(\d{1,12})')
+# vLLM's API process outlives its core for a moment, and answers for it.
+_ENGINE_DIED = re.compile(r"EngineDead|EngineCore encountered|[Ee]ngine.{0,20} (died|dead|shut(ting)? down)")
 _MOST_EVENT_BYTES = 64 << 20
 
 
 class Answer:
     """One engine's answer to one request."""
 
-    def __init__(self, wants_usage: bool = False) -> None:
+    def __init__(self, dialect: Dialect, hides_usage: bool = False) -> None:
         self.first_token: float | None = None
         self.prompt_tokens: int | None = None
         self.output_tokens: int | None = None
         self.cached_tokens: int | None = None
         self.timings: Json = {}
         self.error: str | None = None
-        self._wants_usage = wants_usage
+        self.complete = False
+        self._dialect = dialect
+        self._end = dialect.end
+        self._hides_usage = hides_usage
         self._partial = b""
         self._done = False
+        self._died = False
 
     def whole(self, body: bytes, generated: bool) -> bytes:
         if not generated:
             # Vectors can run to megabytes, and only the count at their end is needed.
             if found := _PROMPT_TOKENS.search(body[-512:]) or _PROMPT_TOKENS.search(body[:512]):
                 self.prompt_tokens = int(found[1])
-            return body
-        document = _parse(body)
-        if document is None:
+        elif (document := parse(body)) is None:
             raise RequestError(502, "The engine's answer is not JSON.", "bad_engine_answer")
-        return orjson.dumps(document) if self._take_notes(document) else body
+        elif _aborted(document):
+            raise ConnectionLost("its engine aborted the request")
+        elif self._take_notes(document):
+            body = orjson.dumps(document)
+        self.complete = True
+        return body
 
     def events(self, data: bytes) -> bytes:
         """Pass on the whole events of a stream. Almost all of them go by unparsed."""
-        if self._partial or not data.endswith(b"\n\n"):
+        if self._partial or not data.endswith(b"\n\n") or b"\r" in data:
             data, end, self._partial = (self._partial + data).replace(b"\r\n", b"\n").rpartition(b"\n\n")
             data += end
             if len(self._partial) > _MOST_EVENT_BYTES:
                 raise RequestError(502, "The engine sent an event with no end.", "bad_engine_answer")
-        if self.first_token and b'"usage"' not in data and b'"error"' not in data and b"[DONE]" not in data:
-            return data
+        if self.first_token and not (
+            b'"usage"' in data or b'"error"' in data or b'"abort"' in data or self._end in data
+        ):
+            return b"" if self._died else data
         return b"".join(map(self._event, data.split(b"\n\n")[:-1]))
 
     def last_events(self) -> bytes:
         rest = self.events(b"\n\n") if self._partial.strip() else b""
-        return rest if self._done else rest + _DONE
+        if self._died or not (self.complete or self.error):
+            raise ConnectionLost("its engine ended the stream early")
+        return rest + DONE if self._dialect is OPENAI and not self._done and not self.error else rest
 
     def _event(self, event: bytes) -> bytes:
-        payload = event.partition(b"data:")[2].strip()
-        self._done |= payload == b"[DONE]"
-        if (document := _parse(payload)) is None:
+        name, _, payload = event.partition(b"data:")
+        document = parse(payload)
+        if self._died or (self.error and document is None):
+            return b""
+        if document is None:
+            self._done |= payload.strip() == b"[DONE]"
+            self.complete |= self._done
             return event + b"\n\n"
         if document.get("error"):
             self.error = error_message(document)
-            return event + b"\n\n"
-        choices = document.get("choices")
-        if self.first_token is None and isinstance(choices, list) and any(map(_says_something, choices)):
+        if _aborted(document) or (self.error and _ENGINE_DIED.search(self.error)):
+            self._died, self.error = True, None
+            return b""
+        if self.first_token is None and self._dialect.has_token(document):
             self.first_token = time.monotonic()
+        self.complete |= self._dialect.is_last(document)
         changed = self._take_notes(document)
-        if "usage" in document and not self._wants_usage:
-            if not choices:
+        if self._hides_usage and "usage" in document:
+            if not document.get("choices"):
                 return b""
             del document["usage"]
             changed = True
-        return b"data: " + orjson.dumps(document) + b"\n\n" if changed else event + b"\n\n"
+        return name + b"data: " + orjson.dumps(document) + b"\n\n" if changed else event + b"\n\n"
 
     def _take_notes(self, document: Json) -> bool:
         """Says whether it removed anything."""
+        inner = document.get("response") or document.get("message")
+        document = inner if isinstance(inner, dict) else document
         if isinstance(usage := document.get("usage"), dict):
-            details = usage.get("prompt_tokens_details")
-            self.prompt_tokens = _count(usage.get("prompt_tokens"))
-            self.output_tokens = _count(usage.get("completion_tokens"))
-            self.cached_tokens = _count(details.get("cached_tokens")) if isinstance(details, dict) else None
+            details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
+            cached = _count(usage.get("cache_read_input_tokens"))
+            if (prompt := _count(usage.get("prompt_tokens", usage.get("input_tokens")))) is not None:
+                # Anthropic's count leaves out what was read from or written to the cache.
+                self.prompt_tokens = prompt + (cached or 0) + (_count(usage.get("cache_creation_input_tokens")) or 0)
+            self.output_tokens = _count(usage.get("completion_tokens", usage.get("output_tokens")))
+            self.cached_tokens = _count(details.get("cached_tokens")) if isinstance(details, dict) else cached
         size = len(document)
         if isinstance(timings := document.pop("metrics", None), dict):
             self.timings = timings
@@ -96,21 +119,9 @@ def _count(value: Any) -> int | None:
     return value if type(value) is int and value >= 0 else None
 
 
-def _parse(data: bytes) -> Json | None:
-    try:
-        document = orjson.loads(data)
-    except orjson.JSONDecodeError:
-        return None
-    return document if isinstance(document, dict) else None
-
-
-def _says_something(choice: Any) -> bool:
-    """Some engines send the role at once, before they have read the prompt."""
-    if not isinstance(choice, dict):
-        return False
-    delta = choice.get("delta")
-    said = isinstance(delta, dict) and any(value for key, value in delta.items() if key != "role")
-    return bool(said or choice.get("text") or choice.get("finish_reason"))
+def _aborted(document: Json) -> bool:
+    choices = document.get("choices")
+    return isinstance(choices, list) and any(isinstance(c, dict) and c.get("finish_reason") == "abort" for c in choices)
 
 
 def error_message(document: Json) -> str:
@@ -118,14 +129,12 @@ def error_message(document: Json) -> str:
     return str(error.get("message", error) if isinstance(error, dict) else error)
 
 
-def engine_error(status: int, body: bytes) -> RequestError:
-    document = _parse(body)
-    if document is None:
-        return RequestError(status, body[:1000].decode(errors="replace") or f"The engine answered {status}.")
-    return RequestError(status, error_message(document), body=body if isinstance(document.get("error"), dict) else None)
-
-
-def error_document(error: RequestError) -> bytes:
-    kind = "server_error" if error.status >= 500 else "invalid_request_error"
-    fields = {"message": error.message, "type": kind, "param": None, "code": error.code}
-    return error.body or orjson.dumps({"error": fields})
+def engine_error(status: int, body: bytes) -> RequestError | ConnectionLost:
+    document = parse(body) or {"error": body[:1000].decode(errors="replace") or f"The engine answered {status}."}
+    message, details = error_message(document), document.get("error")
+    if status >= 500 and _ENGINE_DIED.search(message):
+        return ConnectionLost("its engine died")
+    if "tool-call-parser" in message:
+        message += ". Set `enable-auto-tool-choice: true` and `tool-call-parser` in the model's engine.args."
+    kept = {key: value for key, value in details.items() if key != "message"} if isinstance(details, dict) else {}
+    return RequestError(status, message, details=kept)

@@ -4,25 +4,37 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from mixfleet.api.operations import Operation, operations_for
-from mixfleet.errors import RequestError, suggest
+import orjson
+
+from mixfleet.api.dialects import Json
+from mixfleet.api.forms import write_form
+from mixfleet.api.guards import guard, salted
+from mixfleet.api.operations import CHAT, COMPLETIONS, TRANSCRIPTIONS, Operation, operations_for
+from mixfleet.config.keys import Key
+from mixfleet.errors import RequestError, invalid, suggest
 from mixfleet.scheduling.routes import Endpoint
 from mixfleet.scheduling.routing import Router
 from mixfleet.telemetry.trace import Trace
+
+JSON_TYPE = b"application/json"
 
 
 @dataclass(slots=True)
 class Call:
     operation: Operation
     trace: Trace
-    body: dict[str, Any] = field(default_factory=dict)
-    tenant: str = ""
+    key: Key | None = None
+    """None for handles, and on a gateway with no keys."""
+    body: Json = field(default_factory=dict)
     format: str | None = None
     flex: bool = False
     streams: bool = False
-    wants_usage: bool = False
+    hides_usage: bool = False
+    has_media: bool = False
     endpoint: Endpoint | None = None
     """The replica that last had it."""
+    content_type: bytes = JSON_TYPE
+    """The answer's."""
 
     @classmethod
     def begin(cls, operation: Operation, traceparent: str | None) -> "Call":
@@ -32,56 +44,75 @@ class Call:
 
     def prepare(self, body: Any, routers: Mapping[str, Router]) -> Router:
         """Takes the body over, and returns the router of the model that it asks for."""
+        if self.key:
+            self.trace.attributes["mixfleet.key"] = self.key.name
         if not isinstance(body, dict):
             raise invalid("The request must be a JSON object.")
-        router = self._find_model(body.get("model"), routers)
-        route = router.route
-        if self.operation.task != route.task:
-            paths = " or ".join(operation.path for operation in operations_for(route.task))
-            raise invalid(f"`{route.model}` is a model for the task `{route.task}`. Call it at {paths}.")
+        name = self._find_model(body.get("model"), routers)
+        route = routers[name].route
+        self.trace.name = f"{self.operation.name} {name}"
+        self.trace.attributes["gen_ai.request.model"] = name
+        if route.task not in self.operation.tasks:
+            paths = " or ".join(operation.path for operation in operations_for(route.task)[:2])
+            raise invalid(f"`{name}` is {_KINDS[route.task]} model, and cannot answer this. Call it at {paths}.")
         self.body = body
-        body["model"] = route.model
-        self.flex = body.pop("service_tier", None) == "flex" or self.flex
-        if route.task == "generate":
-            self._ask_for_usage()
-        self.trace.name = f"{self.operation.name} {route.model}"
-        self.trace.attributes["gen_ai.request.model"] = route.model
+        body["model"] = name
+        self.flex = body.pop("service_tier", None) == "flex" or bool(self.key and self.key.flex)
+        self.has_media = guard(body, route, self.key.sha256 if self.key else None)
+        self._read_stream_options()
         self.trace.attributes["gen_ai.request.stream"] = self.streams
-        return router
+        return routers[name]
 
-    def _find_model(self, asked: Any, routers: Mapping[str, Router]) -> Router:
+    def encode(self, body: Json, endpoint: Endpoint) -> tuple[bytes, bytes]:
+        """The bytes to send, and their content type."""
+        for name in endpoint.ignores:
+            value = body.get(name)
+            if value and not (name == "n" and value == 1) and value != {"type": "text"}:
+                raise invalid(f"The engine that serves this model would ignore `{name}`. Remove it, or use vLLM.")
+        if self.operation is TRANSCRIPTIONS:
+            return write_form(body)
+        if self.key and self.operation.runs_model:
+            # How soon a first token comes would tell one key what another has asked.
+            if endpoint.engine == "llama.cpp":
+                body = body | {"cache_prompt": False}
+            elif endpoint.engine != "transformers":
+                body = body | {"cache_salt": salted(self.key.sha256, body.get("cache_salt"))}
+        try:
+            return orjson.dumps(body, option=orjson.OPT_NON_STR_KEYS), JSON_TYPE
+        except TypeError as error:
+            raise invalid(f"The request cannot be sent as JSON: {error}.") from None
+
+    def _find_model(self, asked: Any, routers: Mapping[str, Router]) -> str:
         if asked is None and len(routers) == 1:
-            return next(iter(routers.values()))
+            asked = next(iter(routers))
         if not isinstance(asked, str):
             raise invalid("The request needs `model`, as text. GET /v1/models lists the names.")
         name, _, format = asked[:256].partition(":")
+        if self.key and not self.key.may_use(name):
+            raise RequestError(403, f"This key may use only: {', '.join(self.key.models)}.", "model_not_allowed")
         if (router := routers.get(name)) is None:
-            hint = suggest(name, routers) or " GET /v1/models lists the names."
-            raise RequestError(404, f"No model is called `{name}`.{hint}", "model_not_found")
+            hint = suggest(name, (n for n in routers if not self.key or self.key.may_use(n)))
+            raise RequestError(
+                404, f"No model is called `{name}`.{hint or ' GET /v1/models lists them.'}", "model_not_found"
+            )
         self.format = format.lower() or None
         if self.format and self.format not in router.route.formats:
             known = ", ".join(router.route.formats)
             raise RequestError(404, f"`{name}` has no format `{format}`. It has: {known}.", "model_not_found")
-        return router
+        return name
 
-    def _ask_for_usage(self) -> None:
-        """A stream's token counts and timings come only in its usage chunk."""
+    def _read_stream_options(self) -> None:
         stream, options = self.body.get("stream"), self.body.get("stream_options")
-        if not isinstance(stream, bool | None) or not isinstance(options, dict | None):
-            raise invalid("`stream` must be true or false, and `stream_options` an object.")
-        if stream:
-            self.streams = True
-            self.wants_usage = bool(options and options.get("include_usage"))
-            if not self.wants_usage:
-                kept = {key: value for key, value in (options or {}).items() if key != "continuous_usage_stats"}
-                self.body["stream_options"] = kept | {"include_usage": True}
-
-    def check_supported(self, endpoint: Endpoint) -> None:
-        for name in endpoint.ignores:
-            value = self.body.get(name)
-            if value and not (name == "n" and value == 1) and value != {"type": "text"}:
-                raise invalid(f"The engine that serves this model would ignore `{name}`. Remove it, or use vLLM.")
+        if self.operation is TRANSCRIPTIONS:
+            self.streams = str(stream).lower() in ("true", "1")
+        elif self.operation.generates:
+            if not isinstance(stream, bool | None) or not isinstance(options, dict | None):
+                raise invalid("`stream` must be true or false, and `stream_options` an object.")
+            self.streams = bool(stream)
+        if self.streams and self.operation in (CHAT, COMPLETIONS) and not (options and options.get("include_usage")):
+            # A stream's token counts and timings come only in its usage chunk.
+            kept = {key: value for key, value in (options or {}).items() if key != "continuous_usage_stats"}
+            self.body["stream_options"], self.hides_usage = kept | {"include_usage": True}, True
 
 
-def invalid(message: str) -> RequestError:
-    return RequestError(400, message, "invalid_request")
+_KINDS = {"generate": "a text", "embed": "an embedding", "rerank": "a reranking", "transcribe": "a speech"}

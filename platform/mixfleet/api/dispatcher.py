@@ -1,26 +1,27 @@
-"""Carry one request to a replica and its answer back. HTTP and handles both come through here."""
+"""Carry one request to a replica and its answer back, through faults. HTTP and handles both come through here."""
 
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
 from typing import Any
 
-import orjson
-
-from mixfleet.api.admission import Admission, Ticket
-from mixfleet.api.answers import Answer, engine_error
-from mixfleet.api.call import Call, invalid
-from mixfleet.api.prompts import describe
-from mixfleet.api.stages import add_engine_stages, add_gateway_stages, outcome_of
+from mixfleet.api.admission import Admission
+from mixfleet.api.attempt import Attempt
+from mixfleet.api.call import Call
+from mixfleet.api.continuation import Continuation, can_continue
+from mixfleet.api.dialects import DONE
+from mixfleet.api.stages import add_totals
 from mixfleet.api.upstream import ConnectionLost, Connections
 from mixfleet.errors import RequestError
-from mixfleet.scheduling.job import Job
 from mixfleet.scheduling.routes import Route
+from mixfleet.scheduling.routing import Router
 from mixfleet.telemetry.otlp import Exporter
 
-# The planner takes about this long to learn that a replica is gone.
-_AVOID_S = 2
-_MOST_UNREACHABLE = 8
+# The request itself may be what kills engines. One that was getting tokens is given another chance.
+_MOST_DEATHS = 3
+_MOST_DEATHS_WITHOUT_A_TOKEN = 2
+_MOST_TRIES = 20
 
 
 class Dispatcher:
@@ -38,77 +39,73 @@ class Dispatcher:
 
     async def run(self, call: Call, body: Any) -> AsyncGenerator[bytes]:
         """Yields the whole answer once, or a stream's events as they come. Closing it stops the engine."""
-        trace, answered = call.trace, False
+        trace = call.trace
         try:
-            router = call.prepare(body, self.admission.routers)
-            generates = router.route.task == "generate"
-            try:
-                payload = orjson.dumps(call.body)
-            except TypeError as error:
-                raise invalid(f"The request cannot be sent as JSON: {error}.") from None
-            began = trace.start
-            for tries_left in reversed(range(_MOST_UNREACHABLE)):
-                ticket = Ticket(
-                    router, job := Job(trace.start, 0, format=call.format, flex=call.flex, tenant=call.tenant)
-                )
-                describe(job, call.body, generates)
-                answer, connection, sent = Answer(call.wants_usage), None, None
+            attempt = Attempt(call, router := call.prepare(body, self.admission.by_name), trace.start)
+            failures = _Failures(call, router)
+            while True:
                 try:
-                    await self.admission.admit(ticket)
-                    assert job.lane
-                    endpoint = call.endpoint = job.lane.endpoint
-                    call.check_supported(endpoint)
-                    connection = await self._connections.open(endpoint)
-                    connection.post(call.operation.path.encode(), payload, b"application/json")
-                    sent = time.monotonic()
-                    data = await connection.read()
-                    if connection.status == 200 and call.streams:
-                        heard = False
-                        while data:
-                            if events := answer.events(data):
-                                if not heard and answer.first_token:
-                                    heard = True
-                                    job.lane.first_token(job, answer.first_token)
-                                yield events
-                            data = await connection.read()
-                        data = answer.last_events()
-                    else:
-                        parts = [data]
-                        while not connection.reusable and (data := await connection.read()):
-                            parts.append(data)
-                        if connection.status != 200:
-                            raise engine_error(connection.status, b"".join(parts))
-                        data = answer.whole(b"".join(parts), generates)
-                    answered = answer.error is None
+                    async with aclosing(attempt.run(self.admission, self._connections)) as pieces:
+                        async for piece in pieces:
+                            if failures.keeps_stream:
+                                failures.sent += piece
+                            else:
+                                failures.sent[:] = piece[-len(DONE) :]
+                            yield piece
                     break
                 except ConnectionLost as lost:
-                    assert job.lane
-                    job.lane.down_until = time.monotonic() + _AVOID_S
-                    if sent or not tries_left:
-                        raise RequestError(
-                            502, f"Replica {job.lane.endpoint.id} failed: {lost}.", "replica_lost"
-                        ) from None
-                finally:
-                    now = time.monotonic()
-                    if connection:
-                        self._connections.release(endpoint, connection)
-                    add_gateway_stages(trace, ticket, began, sent or now)
-                    if sent:
-                        add_engine_stages(trace, answer, sent, now, generates)
-                    self.admission.release(ticket, now, outcome_of(answer, now, generates) if answered else None)
-                    began = now
-            trace.end = began
-            if answer.error:
-                trace.fail("engine_error")
-            if data:
-                yield data
+                    if attempt.answer.complete and failures.sent.endswith(DONE):
+                        break
+                    attempt = failures.next_after(attempt, lost)
+            trace.end = attempt.ended
+            add_totals(trace, attempt.answer, failures.continuation)
+            if attempt.last:
+                yield attempt.last
         except RequestError as error:
             trace.fail(error.code or str(error.status))
             raise
         except (asyncio.CancelledError, GeneratorExit):
-            if not answered:
+            if not trace.end:
                 trace.fail("cancelled")
             raise
         finally:
             trace.end = trace.end or time.monotonic()
             self._exporter.export(trace)
+
+
+class _Failures:
+    """Decides what becomes of a request whose replica failed."""
+
+    def __init__(self, call: Call, router: Router) -> None:
+        self.keeps_stream = call.streams and can_continue(call)
+        self.sent = bytearray()
+        self.continuation: Continuation | None = None
+        self._call = call
+        self._router = router
+        self._tries = self._deaths = self._silent_deaths = 0
+
+    def next_after(self, attempt: Attempt, lost: ConnectionLost) -> Attempt:
+        call = self._call
+        assert call.endpoint
+        self._tries += 1
+        self._deaths += bool(attempt.sent)
+        self._silent_deaths += bool(attempt.sent and not attempt.answer.first_token)
+        failed = f"Replica {call.endpoint.id} failed: {lost}."
+        if (
+            self._deaths >= _MOST_DEATHS
+            or self._silent_deaths >= _MOST_DEATHS_WITHOUT_A_TOKEN
+            or self._tries >= _MOST_TRIES
+        ):
+            raise RequestError(502, f"{failed} It was not the first to fail on this request.", "replica_lost")
+        if self.sent:
+            self.continuation = Continuation(call, bytes(self.sent))
+            if not (self.keeps_stream and self.continuation.plain and call.endpoint.engine in ("vllm", "simulated")):
+                raise RequestError(502, f"{failed} This kind of stream cannot be continued.", "replica_lost")
+        kind = "continuation" if self.sent else "retry"
+        call.trace.attributes[f"mixfleet.{kind}.count"] = (
+            int(call.trace.attributes.get(f"mixfleet.{kind}.count", 0)) + 1
+        )
+        call.trace.add(
+            kind, attempt.ended, attempt.ended, {"mixfleet.replica": call.endpoint.id, "mixfleet.cause": str(lost)}
+        )
+        return Attempt(call, self._router, attempt.ended, self.continuation)

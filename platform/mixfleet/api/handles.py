@@ -1,68 +1,72 @@
 """The methods that Python callers reach through a Serve handle."""
 
-from collections.abc import AsyncGenerator, AsyncIterator
+import logging
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from typing import Any
 
-import orjson
-
-from mixfleet.api.answers import Json, error_message
-from mixfleet.api.call import Call, invalid
+from mixfleet.api import operations
+from mixfleet.api.answers import error_message
+from mixfleet.api.call import Call
+from mixfleet.api.dialects import Json, documents_in, parse
 from mixfleet.api.dispatcher import Dispatcher
-from mixfleet.api.operations import CHAT, COMPLETIONS, EMBEDDINGS, Operation
-from mixfleet.errors import RequestError
+from mixfleet.errors import RequestError, invalid
+
+
+def _whole(operation: operations.Operation) -> Callable[..., Awaitable[Json]]:
+    async def method(self: "HandleMethods", request: Json, traceparent: str | None = None) -> Json:
+        call, body = Call.begin(operation, traceparent), await self.body_of(request)
+        if body.pop("stream", False):
+            raise invalid("To stream, call the method that ends in `_stream`, with `.options(stream=True)`.")
+        answer = b"".join([piece async for piece in self.dispatcher.run(call, body)])
+        return (parse(answer) or {"text": answer.decode(errors="replace")}) | _served_by(call)
+
+    return method
+
+
+def _streamed(operation: operations.Operation) -> Callable[..., AsyncGenerator[Json]]:
+    async def method(self: "HandleMethods", request: Json, traceparent: str | None = None) -> AsyncGenerator[Json]:
+        call, first = Call.begin(operation, traceparent), True
+        async with aclosing(self.dispatcher.run(call, await self.body_of(request) | {"stream": True})) as pieces:
+            async for piece in pieces:
+                for chunk in documents_in(piece):
+                    if chunk.get("error"):
+                        call.trace.fail("engine_error")
+                        raise RequestError(502, error_message(chunk), "engine_error")
+                    yield chunk | _served_by(call) if first else chunk
+                    first = False
+
+    return method
 
 
 class HandleMethods:
     dispatcher: Dispatcher
 
-    async def chat(self, request: Json, traceparent: str | None = None) -> Json:
-        return await self._whole(CHAT, request, traceparent)
+    chat, chat_stream = _whole(operations.CHAT), _streamed(operations.CHAT)
+    completions, completions_stream = _whole(operations.COMPLETIONS), _streamed(operations.COMPLETIONS)
+    responses, responses_stream = _whole(operations.RESPONSE), _streamed(operations.RESPONSE)
+    messages, messages_stream = _whole(operations.MESSAGES), _streamed(operations.MESSAGES)
+    transcriptions = _whole(operations.TRANSCRIPTIONS)
+    transcriptions_stream = _streamed(operations.TRANSCRIPTIONS)
+    count_tokens = _whole(operations.COUNT_TOKENS)
+    embeddings = _whole(operations.EMBEDDINGS)
+    rerank = _whole(operations.RERANK)
+    score = _whole(operations.SCORE)
+    tokenize = _whole(operations.TOKENIZE)
+    detokenize = _whole(operations.DETOKENIZE)
 
-    async def chat_stream(self, request: Json, traceparent: str | None = None) -> AsyncIterator[Json]:
-        async with aclosing(self._chunks(CHAT, request, traceparent)) as chunks:
-            async for chunk in chunks:
-                yield chunk
-
-    async def completions(self, request: Json, traceparent: str | None = None) -> Json:
-        return await self._whole(COMPLETIONS, request, traceparent)
-
-    async def completions_stream(self, request: Json, traceparent: str | None = None) -> AsyncIterator[Json]:
-        async with aclosing(self._chunks(COMPLETIONS, request, traceparent)) as chunks:
-            async for chunk in chunks:
-                yield chunk
-
-    async def embeddings(self, request: Json, traceparent: str | None = None) -> Json:
-        return await self._whole(EMBEDDINGS, request, traceparent)
-
-    async def _own(self, request: Any) -> Json:
+    async def body_of(self, request: Any) -> Json:
         if not isinstance(request, dict):
             raise invalid("The request must be a dict.")
         await self.dispatcher.admission.informed.wait()
         return dict(request)
 
-    async def _whole(self, operation: Operation, request: Json, traceparent: str | None) -> Json:
-        call = Call.begin(operation, traceparent)
-        body = await self._own(request)
-        if body.pop("stream", False):
-            raise invalid("To stream, call the method that ends in `_stream`, with `.options(stream=True)`.")
-        (piece,) = [piece async for piece in self.dispatcher.run(call, body)]
-        answer: Json = orjson.loads(piece)
-        return answer | _served_by(call)
 
-    async def _chunks(self, operation: Operation, request: Json, traceparent: str | None) -> AsyncGenerator[Json]:
-        call = Call.begin(operation, traceparent)
-        first = True
-        async with aclosing(self.dispatcher.run(call, await self._own(request) | {"stream": True})) as pieces:
-            async for piece in pieces:
-                for line in piece.split(b"\n"):
-                    if line.startswith(b"data:") and line[5:].lstrip().startswith(b"{"):
-                        chunk = orjson.loads(line[5:])
-                        if chunk.get("error"):
-                            call.trace.fail("engine_error")
-                            raise RequestError(502, error_message(chunk), "engine_error")
-                        yield chunk | _served_by(call) if first else chunk
-                        first = False
+def keep_refusals_out_of_logs() -> None:
+    """Serve logs whatever a handle call raises, and an engine's message may quote the prompt."""
+    logging.getLogger("ray.serve").addFilter(
+        lambda record: not (record.exc_info and isinstance(record.exc_info[1], RequestError))
+    )
 
 
 def _served_by(call: Call) -> Json:

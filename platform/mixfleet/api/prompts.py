@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from mixfleet.api.call import Call
+from mixfleet.api.operations import TRANSCRIPTIONS
 from mixfleet.scheduling.job import Job
 from mixfleet.scheduling.lane import BLOCK_CHARS
 
@@ -13,14 +15,19 @@ _MEDIA_CHARS = 4096
 _DEEPEST = 8
 
 
-def describe(job: Job, body: dict[str, Any], caches: bool) -> None:
+def job_for(call: Call) -> Job:
+    body, operation = call.body, call.operation
+    tenant = call.key.name if call.key else ""
+    job = Job(call.trace.start, 0, format=call.format, flex=call.flex, tenant=tenant, light=not operation.runs_model)
+    if job.light:
+        return job
     pieces: list[str] = []
     for field in _PROMPT_FIELDS:
         if field in body:
             _collect(body[field], pieces, _DEEPEST)
-    job.size = sum(map(len, pieces))
-    if caches and job.size >= BLOCK_CHARS:
-        text, key, blocks = "".join(pieces), hash(job.tenant), []
+    job.size = sum(map(len, pieces)) or _MEDIA_CHARS * (operation is TRANSCRIPTIONS)
+    if operation.generates and job.size >= BLOCK_CHARS:
+        text, key, blocks = "".join(pieces), hash((tenant, body["model"], str(body.get("cache_salt")))), []
         for end in range(BLOCK_CHARS, job.size + 1, BLOCK_CHARS):
             blocks.append(key := hash((key, text[end - BLOCK_CHARS : end])))
         job.blocks = blocks
@@ -28,6 +35,7 @@ def describe(job: Job, body: dict[str, Any], caches: bool) -> None:
         if type(limit := body.get(field)) is int and limit > 0:
             job.most_output = limit
             break
+    return job
 
 
 def _collect(value: Any, pieces: list[str], depth: int) -> None:

@@ -4,6 +4,7 @@ from typing import Any
 
 from mixfleet.api.admission import Ticket
 from mixfleet.api.answers import Answer
+from mixfleet.api.continuation import Continuation
 from mixfleet.scheduling.job import Outcome
 from mixfleet.telemetry.trace import Attributes, Trace
 
@@ -24,7 +25,7 @@ def add_gateway_stages(trace: Trace, ticket: Ticket, began: float, end: float) -
         "mixfleet.format": endpoint.format,
         "mixfleet.replica": endpoint.id,
     }
-    if endpoint.simulated:
+    if endpoint.engine == "simulated":
         chosen["mixfleet.simulated"] = True
     trace.attributes |= chosen
     cached = job.uncached < job.prompt / 2
@@ -61,13 +62,17 @@ def add_engine_stages(trace: Trace, answer: Answer, sent: float, end: float, gen
         trace.add("decode", answer.first_token, end, _BY_GATEWAY)
     else:
         trace.add("engine" if generates else "prefill", sent, end, _BY_GATEWAY)
-    for name, count in (
-        ("gen_ai.usage.input_tokens", answer.prompt_tokens),
-        ("gen_ai.usage.output_tokens", answer.output_tokens),
-        ("gen_ai.usage.cache_read.input_tokens", answer.cached_tokens),
-    ):
+
+
+def add_totals(trace: Trace, answer: Answer, continuation: Continuation | None) -> None:
+    prompt, output, cached = answer.prompt_tokens, answer.output_tokens, answer.cached_tokens
+    if continuation:
+        prompt, output, cached = continuation.prompt_tokens, continuation.earlier_tokens + (output or 0), None
+    for name, count in (("input_tokens", prompt), ("output_tokens", output), ("cache_read.input_tokens", cached)):
         if count is not None:
-            trace.attributes[name] = count
+            trace.attributes[f"gen_ai.usage.{name}"] = count
+    if answer.error:
+        trace.fail("engine_error")
 
 
 def _seconds(milliseconds: Any) -> float | None:

@@ -4,6 +4,7 @@ Every token passes through here, so it is a thin protocol over httptools and not
 """
 
 import asyncio
+import socket
 import time
 from collections.abc import Collection
 from typing import cast
@@ -16,6 +17,12 @@ from mixfleet.scheduling.routes import Endpoint
 _IDLE_S = 3
 _CONNECT_S = 3
 _MOST_BUFFERED = 256 << 10
+# A host that loses power closes nothing. These notice within about ten seconds.
+_NOTICE_SILENCE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
+    (socket.IPPROTO_TCP, getattr(socket, name), value)
+    for name, value in (("TCP_KEEPIDLE", 4), ("TCP_KEEPINTVL", 2), ("TCP_KEEPCNT", 3), ("TCP_USER_TIMEOUT", 10_000))
+    if hasattr(socket, name)
+]
 
 
 class ConnectionLost(Exception):
@@ -25,7 +32,8 @@ class ConnectionLost(Exception):
 class Connection(asyncio.Protocol):
     _transport: asyncio.Transport
 
-    def __init__(self) -> None:
+    def __init__(self, replica: str) -> None:
+        self.replica = replica
         self.status = 0
         self.content_type = b""
         self.complete = False
@@ -43,7 +51,7 @@ class Connection(asyncio.Protocol):
         return self.complete and not (self.closed or self._data or self._paused)
 
     def post(self, path: bytes, body: bytes, content_type: bytes) -> None:
-        self.status, self.complete, self._framed = 0, False, False
+        self.status, self.content_type, self.complete, self._framed = 0, b"", False, False
         head = b"POST %b HTTP/1.1\r\nhost: localhost\r\ncontent-type: %b\r\ncontent-length: %d\r\n\r\n"
         self._transport.write(head % (path, content_type, len(body)) + body)
 
@@ -61,6 +69,12 @@ class Connection(asyncio.Protocol):
             await self._waiter
         data, self._data = self._data, b""
         return data
+
+    async def read_rest(self, first: bytes) -> bytes:
+        parts = [first]
+        while data := await self.read():
+            parts.append(data)
+        return b"".join(parts)
 
     def close(self) -> None:
         self.closed = True
@@ -122,16 +136,18 @@ class Connections:
         try:
             async with asyncio.timeout(_CONNECT_S):
                 transport, connection = await asyncio.get_running_loop().create_connection(
-                    Connection, *endpoint.address
+                    lambda: Connection(endpoint.id), *endpoint.address
                 )
         except OSError as error:
             raise ConnectionLost(error.strerror or "it did not answer") from None
+        for level, option, value in _NOTICE_SILENCE:
+            transport.get_extra_info("socket").setsockopt(level, option, value)
         transport.write(endpoint.secret)
         return connection
 
-    def release(self, endpoint: Endpoint, connection: Connection) -> None:
+    def release(self, connection: Connection) -> None:
         """Closing a connection in mid-answer is what tells the engine to stop."""
-        idle = self._idle.get(endpoint.id)
+        idle = self._idle.get(connection.replica)
         if idle is not None and connection.reusable:
             connection.idle_since = time.monotonic()
             idle.append(connection)

@@ -18,6 +18,7 @@ _COMMANDS = {
     "doctor": "host",
     "inspect": "inspect",
     "plan": "plan",
+    "keys": "keys",
     "simulate": "simulate",
 }
 

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from mixfleet.checkpoints.adapter import read_adapter
 from mixfleet.checkpoints.checkpoint import Checkpoint, read_checkpoint
 from mixfleet.cli.live import fleet_status
 from mixfleet.cli.output import (
@@ -82,7 +83,8 @@ def claims_of(models: Sequence[ModelEntry], fleet: Fleet) -> list[Claim]:
         for name in model.settings.replicas.pools:
             check_pool_name(model.args.name, name, fleet)
         own = [checkpoints[entry.source, entry.revision] for entry in model.args.checkpoints]
-        claims.append(Claim(fit_model(model.args, own, fleet), model.settings.replicas))
+        adapters = [read_adapter(name, source) for name, source in model.args.adapters.items()]
+        claims.append(Claim(fit_model(model.args, own, fleet, adapters), model.settings.replicas))
     return claims
 
 

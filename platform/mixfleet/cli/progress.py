@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable, Iterator
 
 from mixfleet.api.operations import operations_for
-from mixfleet.cli.live import fleet_status
 from mixfleet.cli.output import print_findings, say
 from mixfleet.cluster.serve_api import ServeApi
+from mixfleet.config.gateway import GatewayArgs
 from mixfleet.errors import ConfigError, MixfleetError
 from mixfleet.status import FleetStatus, ModelStatus
 
@@ -21,7 +21,9 @@ _EXAMPLES: dict[str, dict[str, object]] = {
 }
 
 
-def watch(api: ServeApi, url: str, models: list[str], alive: Callable[[], bool]) -> None:
+def watch(
+    api: ServeApi, ask: Callable[[], FleetStatus], gateway: GatewayArgs, models: list[str], alive: Callable[[], bool]
+) -> None:
     said: set[str] = set()
     announced = False
     while alive():
@@ -29,7 +31,7 @@ def watch(api: ServeApi, url: str, models: list[str], alive: Callable[[], bool])
         if not announced:
             _raise_if_a_build_failed(api)
         try:
-            fleet = fleet_status(url)
+            fleet = ask()
         except MixfleetError:
             continue
         settled = [model for model in fleet.models if model.name in models and (model.ready or _given_up(model))]
@@ -49,7 +51,7 @@ def watch(api: ServeApi, url: str, models: list[str], alive: Callable[[], bool])
         said = {*lines, *fleet.problems, *fleet.warnings}
         if not announced and not starting:
             announced = True
-            _announce(url, [model for model in settled if model.ready])
+            _announce(gateway, [model for model in settled if model.ready])
     raise MixfleetError("The cluster has stopped by itself. Its logs are under mixfleet's state folder.")
 
 
@@ -78,10 +80,12 @@ def _progress(fleet: FleetStatus) -> Iterator[str]:
                 yield f"  {model.name}: {where}: {replica.state}" + (f" ({waited} s)" if waited else "")
 
 
-def _announce(url: str, models: list[ModelStatus]) -> None:
+def _announce(gateway: GatewayArgs, models: list[ModelStatus]) -> None:
+    url, headers = gateway.url, "-H 'content-type: application/json'"
+    headers += ' -H "Authorization: Bearer $MIXFLEET_API_KEY"' if gateway.keys else ""
     say(f"\nReady at {url}", "bold green")
     for model in models[:1]:
         if model.task in _EXAMPLES:
             body = json.dumps({"model": model.name, **_EXAMPLES[model.task]})
-            say(f"  curl {url}{operations_for(model.task)[0].path} -H 'content-type: application/json' -d '{body}'")
+            say(f"  curl {url}{operations_for(model.task)[0].path} {headers} -d '{body}'")
     say("Ctrl-C stops everything.")

@@ -2,6 +2,7 @@
 
 import signal
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,9 +10,11 @@ import typer
 
 from mixfleet.checkpoints.download import download
 from mixfleet.cli.host import usable_host
+from mixfleet.cli.live import fleet_status
 from mixfleet.cli.output import FleetFile, say
 from mixfleet.cli.plan import claims_of, print_placements
 from mixfleet.config.gateway import GatewayArgs
+from mixfleet.config.keys import operator_secret
 from mixfleet.config.serve_file import GATEWAY, MODEL, ServeFile, parse_serve_file, read_serve_file
 from mixfleet.engines.kinds import ENGINES
 from mixfleet.engines.process import free_port
@@ -44,6 +47,7 @@ def up(
             raise ConfigError(f"A rehearsal holds {_MOST_REHEARSED_NODES} hosts at most. Use `mixfleet simulate`.")
         file = _with_gateway(file or _one_model(model, nodes), port)
         assert file.gateway
+        file.gateway.with_full_paths().check_files()
         if fault := file.gateway.port_fault():
             raise ConfigError(f"The gateway {fault.removesuffix('.')} with --port.")
         _prepare(file, nodes)
@@ -121,4 +125,5 @@ def _serve(file: ServeFile, gateway: GatewayArgs, nodes: list[Node]) -> None:
         say(f"Deploying. Logs are in {record.logs}")
         api = ServeApi(record)
         api.deploy(file.document)
-        watch(api, gateway.url, [model.args.name for model in file.models], lambda: keeper.poll() is None)
+        ask = partial(fleet_status, gateway.url, key=operator_secret(spec.token), verify=False)
+        watch(api, ask, gateway, [model.args.name for model in file.models], lambda: keeper.poll() is None)

@@ -2,13 +2,20 @@
 
 import os
 import socket
+import ssl
+from functools import lru_cache
 from ipaddress import ip_address
+from pathlib import Path
+from typing import Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, model_validator
 
+from mixfleet.config.keys import read_keys
 from mixfleet.config.parsing import Section
+from mixfleet.errors import ConfigError
 
 
+@lru_cache(maxsize=64)
 def is_loopback(host: str) -> bool:
     try:
         return ip_address(host).is_loopback
@@ -16,23 +23,50 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+class Tls(Section):
+    cert: Path
+    key: Path
+
+
 class GatewayArgs(Section):
     host: str = "127.0.0.1"
     port: int = Field(8000, ge=1, le=65535)
+    keys: Path | None = None
+    tls: Tls | None = None
 
-    @field_validator("host")
-    @classmethod
-    def _private(cls, host: str) -> str:
-        if not is_loopback(host):
+    @model_validator(mode="after")
+    def _private_or_keyed(self) -> Self:
+        if not is_loopback(self.host) and self.keys is None:
             raise ValueError(
-                f"{host} would open the models to anyone on the network, as the gateway checks no keys. "
-                "Use 127.0.0.1, behind a proxy that authenticates."
+                f"host {self.host} would open the models to anyone on the network. "
+                "Set `keys` to a file made by `mixfleet keys add`, or use 127.0.0.1."
             )
-        return "127.0.0.1" if host == "localhost" else host
+        return self
 
     @property
     def url(self) -> str:
-        return f"http://[{self.host}]:{self.port}" if ":" in self.host else f"http://{self.host}:{self.port}"
+        """As reached from its own host."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        return f"{'https' if self.tls else 'http'}://{f'[{host}]' if ':' in host else host}:{self.port}"
+
+    def with_full_paths(self) -> Self:
+        def full(path: Path) -> Path:
+            return path.expanduser().absolute()
+
+        tls = self.tls and Tls(cert=full(self.tls.cert), key=full(self.tls.key))
+        return self.model_copy(update={"keys": self.keys and full(self.keys), "tls": tls})
+
+    def check_files(self) -> None:
+        if self.keys:
+            read_keys(self.keys)
+        if self.tls:
+            try:
+                ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(self.tls.cert, self.tls.key, password="")
+            except OSError as error:
+                raise ConfigError(
+                    f"cannot use {self.tls.cert} with {self.tls.key} ({error.strerror}). "
+                    "Name a PEM certificate and its key, with no passphrase."
+                ) from None
 
     def listen(self, shared: bool) -> socket.socket:
         """A `shared` port lets the next gateway listen before this one stops."""

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
@@ -21,6 +21,7 @@ class EngineArgs(Section):
     args: dict[str, Any] = Field(default_factory=dict)
     env: dict[str, str] = Field(default_factory=dict)
     start_timeout_s: float | None = Field(None, gt=0, allow_inf_nan=False)
+    stall_timeout_s: float | None = Field(None, gt=0, allow_inf_nan=False)
 
     @field_validator("command", mode="before")
     @classmethod
@@ -50,6 +51,14 @@ class EngineArgs(Section):
             raise ValueError(f"{key} is set for each replica from its cards. Remove it, and set `pool`.")
         return env
 
+    @model_validator(mode="after")
+    def _no_tokens(self) -> Self:
+        if {"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"} & self.env.keys() or "hf-token" in self.args:
+            raise ValueError(
+                "Serve logs and shows a config, so a Hub token cannot be in one. Set HF_TOKEN on each host."
+            )
+        return self
+
     def over(self, shared: "EngineArgs") -> "EngineArgs":
         """A checkpoint's engine settings, laid over the model's. Another kind inherits nothing."""
         if self.kind and self.kind != (shared.kind or self.kind):
@@ -60,6 +69,7 @@ class EngineArgs(Section):
             args=shared.args | self.args,
             env=shared.env | self.env,
             start_timeout_s=self.start_timeout_s or shared.start_timeout_s,
+            stall_timeout_s=self.stall_timeout_s or shared.stall_timeout_s,
         )
 
 
@@ -86,14 +96,17 @@ class ModelArgs(Section):
     task: Task | None = None
     context: int | None = Field(None, gt=0)
     allow_fallback: bool = False
+    adapters: dict[str, str] = Field(default_factory=dict)
     engine: EngineArgs = EngineArgs()
 
-    @field_validator("name")
-    @classmethod
-    def _addressable(cls, name: str) -> str:
-        if not _NAME.fullmatch(name):
-            raise ValueError(f"{name!r} cannot be asked for. Use letters, digits and . _ - /; `:` selects a format")
-        return name
+    @model_validator(mode="after")
+    def _addressable(self) -> Self:
+        for name in (self.name, *self.adapters):
+            if not _NAME.fullmatch(name):
+                raise ValueError(f"{name!r} cannot be asked for. Use letters, digits and . _ - /; `:` selects a format")
+        if self.name in self.adapters:
+            raise ValueError("an adapter has the model's own name. Rename it.")
+        return self
 
     @field_validator("checkpoints", mode="before")
     @classmethod

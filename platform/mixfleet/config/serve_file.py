@@ -54,8 +54,9 @@ def parse_serve_file(document: Any, where: str) -> ServeFile:
             gateway = gateway or GatewayArgs.parse(app.get("args"), "gateway")
         elif builder == MODEL:
             args = parse_model_args(app.get("args"))
-            if args.name in models:
-                raise ConfigError(f"{where}: two applications serve `{args.name}`. Rename one model.")
+            taken = {name for other in models.values() for name in (other.args.name, *other.args.adapters)}
+            for clash in taken & {args.name, *args.adapters}:
+                raise ConfigError(f"{where}: two applications serve `{clash}`. Rename one.")
             models[args.name] = ModelEntry(name, args, _settings(app, args.name))
         elif not builder or builder.startswith("mixfleet:"):
             raise ConfigError(f"{where}: application {name} needs `import_path: {MODEL}` or `{GATEWAY}`.")

@@ -39,6 +39,7 @@ class Launch:
     """Private to this replica, and removed with it."""
     port: int
     """Free on loopback, for an engine that cannot listen on a unix socket."""
+    adapters: Mapping[str, Path] = field(default_factory=dict)
 
     @property
     def socket(self) -> str:

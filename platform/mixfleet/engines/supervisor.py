@@ -1,15 +1,17 @@
 """Start one engine, prove that it works, and stop it."""
 
 import asyncio
+import io
 import tempfile
 import time
+import wave
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import aiohttp
 
-from mixfleet.checkpoints.download import download
+from mixfleet.checkpoints.download import download, download_adapter
 from mixfleet.engines import failures
 from mixfleet.engines.builds import checked_build, forget
 from mixfleet.engines.engine import Address, Build, Launch, StartLog
@@ -31,6 +33,7 @@ _TRIALS: dict[str, tuple[str, dict[str, Any]]] = {
     "generate": ("/v1/completions", {"prompt": "Hello", "max_tokens": 2}),
     "embed": ("/v1/embeddings", {"input": "Hello"}),
     "rerank": ("/v1/rerank", {"query": "Hello", "documents": ["Hello"]}),
+    "transcribe": ("/v1/audio/transcriptions", {"language": "en", "max_completion_tokens": "2"}),
 }
 
 
@@ -54,22 +57,22 @@ class Supervisor:
         except ConfigError as error:
             raise StartError(str(error), "on this host") from None
         enter("downloading")
-        weights = await self._weights()
+        weights, adapters = await self._files()
         enter("loading")
-        self.process = process = self._spawn(weights)
+        self.process = process = self._spawn(weights, adapters)
         limit = self.placement.engine_args.start_timeout_s
         limit = limit or _START_S + _START_S_PER_GIB * self.placement.layout.weight_bytes / GIB
         try:
             async with asyncio.timeout(limit), self.client() as client:
                 await self._until_healthy(process, client)
                 enter("verifying")
-                await self._try_a_request(client)
+                await self.try_a_request(client)
                 await self._notice_another_build(client)
         except TimeoutError:
             raise failures.hung(self._cards, limit, process.lines) from None
         await self._verify(process)
 
-    async def until_broken(self) -> str:
+    async def until_dead(self) -> str:
         """Returns what went wrong."""
         assert self.process
         while (code := self.process.exit_code()) is None:
@@ -88,18 +91,22 @@ class Supervisor:
             )
         return aiohttp.ClientSession("http://{}:{}".format(*self.address), timeout=no_limit)
 
-    async def _weights(self) -> Path:
-        if self.placement.engine == "simulated":
-            return Path()
+    async def _files(self) -> tuple[Path, dict[str, Path]]:
+        placement = self.placement
+        if placement.engine == "simulated":
+            return Path(), {}
         try:
-            return await asyncio.to_thread(download, self.placement.checkpoint)
+            adapters = {
+                adapter.name: await asyncio.to_thread(download_adapter, adapter) for adapter in placement.adapters
+            }
+            return await asyncio.to_thread(download, placement.checkpoint), adapters
         except ConfigError as error:
             raise StartError(str(error).rstrip(".")) from None
 
-    def _spawn(self, weights: Path) -> Process:
+    def _spawn(self, weights: Path, adapters: dict[str, Path]) -> Process:
         # A socket's path may be about 100 bytes long, which a deep TMPDIR would exceed.
         folder = Path(tempfile.mkdtemp(prefix="mixfleet-engine-", dir="/tmp"))
-        launch = Launch(self.placement, self.build, weights, self._cards, folder, free_port())
+        launch = Launch(self.placement, self.build, weights, self._cards, folder, free_port(), adapters)
         self.address = self.engine.address(launch)
         extra = self.engine.environment(launch) | {"MIXFLEET_POOL": self.placement.pool.name}
         return Process(
@@ -124,12 +131,15 @@ class Supervisor:
         forget(self.placement, self.build)
         raise failures.died(code, process.lines)
 
-    async def _try_a_request(self, client: aiohttp.ClientSession) -> None:
-        if self.placement.task not in _TRIALS or self.placement.engine == "simulated":
-            return
+    async def try_a_request(self, client: aiohttp.ClientSession) -> None:
         path, body = _TRIALS[self.placement.task]
+        body = {"model": self.placement.model, **body}
+        if self.placement.task == "transcribe":
+            content: dict[str, Any] = {"data": aiohttp.FormData(body | {"file": _silence()})}
+        else:
+            content = {"json": body}
         try:
-            async with client.post(path, json={"model": self.placement.model, **body}) as response:
+            async with client.post(path, **content) as response:
                 if response.status != 200:
                     said = (await response.text(errors="replace"))[:300]
                     raise StartError(f"the engine answered a trial request with {response.status}: {said}")
@@ -162,3 +172,12 @@ class Supervisor:
         if verdict.slow and not self.placement.allow_fallback:
             fix = "Run `mixfleet doctor` on that host, or set allow_fallback to serve all the same"
             raise StartError(f"{'; '.join(verdict.slow)}. {fix}", "on this host")
+
+
+def _silence() -> io.BytesIO:
+    sound = io.BytesIO()
+    with wave.open(sound, "wb") as writer:
+        writer.setparams((1, 2, 16_000, 0, "NONE", ""))
+        writer.writeframes(bytes(16_000))
+    sound.seek(0)
+    return sound

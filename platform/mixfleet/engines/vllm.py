@@ -19,6 +19,8 @@ _FALLBACK = re.compile(r"(\w+ runs .* activations as .*?)\. Set \S+ to forbid|(N
 _LOADED = re.compile(r"Model loading took (\d+(?:\.\d+)?) ?GiB")
 _CACHE = re.compile(r"KV cache size: (\d[\d,]*) tokens")
 _SHARE_OF_SHARE = 0.9
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+_LORAS_IN_A_BATCH = 4
 
 
 class Vllm(Engine):
@@ -31,6 +33,7 @@ class Vllm(Engine):
         **dict.fromkeys(("host", "port", "uds", "api-key"), "the gateway's args"),
         **dict.fromkeys(("tensor-parallel-size", "pipeline-parallel-size", "tp", "pp"), "`gpus` and `parallel`"),
         **dict.fromkeys(("data-parallel-size", "dp"), "`replicas`"),
+        "lora-modules": "`adapters`",
         "device-ids": "`pool`",
         "model": "`checkpoints`",
         "revision": "the checkpoint's `revision`",
@@ -51,6 +54,16 @@ class Vllm(Engine):
             flags["runner"] = "pooling" if placement.task in ("embed", "rerank") else "generate"
         if placement.checkpoint.format.fp8_cache and 0 < placement.pool.sm < BF16_SM:
             flags["kv-cache-dtype"] = "float16"  # No attention kernel for these cards reads FP8.
+        if launch.adapters:
+            rank = max(adapter.rank for adapter in placement.adapters)
+            flags |= {
+                "enable-lora": True,
+                "lora-modules": [{"name": n, "path": str(p)} for n, p in launch.adapters.items()],
+            }
+            flags["max-lora-rank"] = next((size for size in _LORA_RANKS if size >= rank), rank)
+            flags["max-loras"] = min(len(launch.adapters), _LORAS_IN_A_BATCH)
+        if "allowed-media-domains" in (launch.build.flags or ()):
+            flags["allowed-media-domains"] = "none.invalid"  # With no list, vLLM fetches from anywhere.
         if _shares_prefill(launch):
             # Otherwise one long prompt takes every step's whole budget, and short ones wait behind it.
             flags["long-prefill-token-threshold"] = (8192 if _is_large(placement) else 2048) * 3 // 4
@@ -68,6 +81,7 @@ class Vllm(Engine):
         caches = Path(root or cache_dir() / "vllm", placement.pool.name, f"{launch.build.version}-{build}")
         return {
             "VLLM_NO_USAGE_STATS": "1",
+            "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0",
             "VLLM_HOST_IP": "127.0.0.1",
             "GLOO_SOCKET_IFNAME": "lo",
             "NCCL_SOCKET_IFNAME": "lo",

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
+from mixfleet.checkpoints.adapter import Adapter
 from mixfleet.checkpoints.checkpoint import Checkpoint
 from mixfleet.config.model import CheckpointArgs, EngineArgs, EngineKind, ModelArgs, Task
 from mixfleet.errors import ConfigError, suggest
@@ -33,11 +34,21 @@ class _Entry:
     checkpoint: Checkpoint
     engine: EngineArgs
     sites: list[Site]
+    adapters: tuple[Adapter, ...]
 
 
-def fit_model(args: ModelArgs, checkpoints: Sequence[Checkpoint], fleet: Fleet) -> Model:
+def fit_model(
+    args: ModelArgs, checkpoints: Sequence[Checkpoint], fleet: Fleet, adapters: Sequence[Adapter] = ()
+) -> Model:
     entries = [
-        _Entry(index, entry, checkpoint, entry.engine.over(args.engine), _sites(args.name, entry.pool, fleet))
+        _Entry(
+            index,
+            entry,
+            checkpoint,
+            entry.engine.over(args.engine),
+            _sites(args.name, entry.pool, fleet),
+            tuple(adapters),
+        )
         for index, (entry, checkpoint) in enumerate(zip(args.checkpoints, checkpoints, strict=True))
     ]
     task = args.task or _shared_task(args.name, checkpoints)
@@ -96,6 +107,7 @@ def _fit(args: ModelArgs, entries: list[_Entry], fleet: Fleet, task: Task, conte
                     engine=engine,
                     engine_args=entry.engine,
                     allow_fallback=args.allow_fallback,
+                    adapters=entry.adapters,
                 )
             )
         for name in sorted(fleet.keys() - {site.pool.name for site in entry.sites}):
@@ -160,6 +172,8 @@ def _engine(entry: _Entry, site: Site, task: Task) -> EngineKind:
     elif kind is None:
         named_vllm = bool(entry.engine.command) and "transformers" not in " ".join(entry.engine.command)
         kind = "transformers" if site.pool.is_cpu and not named_vllm else "vllm"
+    if entry.adapters and kind not in ("vllm", "simulated"):
+        raise _Unfit(f"adapters need vLLM, not {kind}. Set engine.kind to vllm, or remove `adapters`")
     if kind == "transformers" and task != "generate":
         raise _Unfit(f"the transformers engine cannot {task}. Set engine.kind to vllm, or use a GGUF file")
     if kind == "transformers" and not site.pool.is_cpu:

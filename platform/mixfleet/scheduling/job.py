@@ -1,6 +1,6 @@
 """A request, as routing sees it."""
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -22,7 +22,8 @@ class Job:
     entry: int | None = None
     flex: bool = False
     tenant: str = ""
-    avoid: Collection[str] = ()
+    light: bool = False
+    """It does not run the model, so it needs no room."""
     owner: Any = None
 
     standing: Standing = "new"

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from mixfleet.checkpoints.adapter import Adapter
 from mixfleet.checkpoints.checkpoint import Checkpoint
 from mixfleet.config.model import EngineArgs, EngineKind, Task
 from mixfleet.hardware.pools import Pool
@@ -26,6 +27,7 @@ class Placement:
     engine: EngineKind
     engine_args: EngineArgs
     allow_fallback: bool
+    adapters: tuple[Adapter, ...] = ()
 
     @property
     def checkpoint(self) -> Checkpoint:

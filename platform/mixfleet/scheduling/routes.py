@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from mixfleet.config.model import Task
+from mixfleet.config.model import EngineKind, Task
 from mixfleet.config.settings import Settings
 from mixfleet.scheduling.speed import Speed
 
@@ -24,7 +24,7 @@ class Endpoint:
     """Replicas of one entry hold the same weights."""
     address: tuple[str, int] = ("", 0)
     secret: bytes = field(default=b"", repr=False)
-    simulated: bool = False
+    engine: EngineKind = "simulated"
     ignores: frozenset[str] = frozenset()
 
 
@@ -40,6 +40,9 @@ class Route:
     """It has its minimum replicas."""
     hopeless: Mapping[str, str] = field(default_factory=dict)
     """The formats that have no replica and none on the way, and why."""
+    adapters: tuple[str, ...] = ()
+    media_domains: tuple[str, ...] = ()
+    local_media: bool = False
     app: str = ""
     created: int = 0
 

@@ -86,9 +86,9 @@ class Router:
         return dict(demand)
 
     def submit(self, job: Job) -> None:
-        self.traffic.estimate(job, self.route.context, self.route.task == "generate")
+        self.traffic.estimate(job, self.route.context, self.route.task == "generate" and not job.light)
         context = job.output * (job.prompt + job.output / 2)
-        if not job.flex:
+        if not job.flex and not job.light:
             self._demand[job.format].add(Demand(1, job.prompt * self.traffic.uncached.value, job.output, context))
         job.cost_s = 0
         if lane := self._holder_of(job) or next(iter(self.lanes.values()), None):
@@ -186,11 +186,7 @@ class Router:
             for lane in filter(None, (self._holder_of(job), *self._freed)):
                 if lane.endpoint.id in self.lanes and job.format in (None, lane.endpoint.format):
                     lanes.append(lane)
-        return [
-            lane
-            for lane in lanes
-            if lane.down_until <= now and lane.endpoint.id not in job.avoid and job.entry in (None, lane.endpoint.entry)
-        ]
+        return [lane for lane in lanes if lane.down_until <= now and job.entry in (None, lane.endpoint.entry)]
 
     def _holder_of(self, job: Job) -> Lane | None:
         """The replica that was last sent the longest known prefix of this prompt."""

@@ -9,6 +9,7 @@ from typing import Any
 from ray import serve
 from ray.serve.exceptions import RayServeException
 
+from mixfleet.checkpoints.adapter import read_adapter
 from mixfleet.checkpoints.checkpoint import read_checkpoint
 from mixfleet.cluster.labels import HEAD, live_nodes, pool_resource
 from mixfleet.config.gateway import GatewayArgs
@@ -53,10 +54,11 @@ def build_model(given: dict[str, Any]) -> serve.Application:
         args = parse_model_args(given)
         try:
             checkpoints = [read_checkpoint(entry.source, entry.revision) for entry in args.checkpoints]
+            adapters = [read_adapter(name, source) for name, source in args.adapters.items()]
         except ConfigError as error:
             raise ConfigError(f"{args.name}: {error}") from None
         fleet = fleet_of(live_nodes())
-        model = check_engines(fit_model(args, checkpoints, fleet), fleet)
+        model = check_engines(fit_model(args, checkpoints, fleet, adapters), fleet)
     # An empty user_config makes Serve call `reconfigure` even when the config gives none.
     ingress = serve.deployment(Ingress, name=INGRESS, user_config={}, **_FRONT)
     return ingress.bind(model, [_bind(placement) for placement in model.placements])
@@ -64,7 +66,8 @@ def build_model(given: dict[str, Any]) -> serve.Application:
 
 def build_gateway(given: dict[str, Any]) -> serve.Application:
     with _building():
-        args = GatewayArgs.parse(given, "gateway")
+        args = GatewayArgs.parse(given, "gateway").with_full_paths()
+        args.check_files()
         check_port(args)
     return serve.deployment(Gateway, name="gateway", **_FRONT).bind(args)
 

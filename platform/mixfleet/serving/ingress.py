@@ -9,9 +9,9 @@ from typing import Any
 
 from ray import serve
 
-from mixfleet.api.answers import Json
+from mixfleet.api.dialects import Json
 from mixfleet.api.dispatcher import Dispatcher
-from mixfleet.api.handles import HandleMethods
+from mixfleet.api.handles import HandleMethods, keep_refusals_out_of_logs
 from mixfleet.config.settings import Settings
 from mixfleet.errors import ConfigError
 from mixfleet.scheduling.fit import check_pool_name
@@ -26,6 +26,7 @@ class Ingress(HandleMethods):
     async def __init__(self, model: Model, placements: list[Any]) -> None:  # type: ignore[misc]
         """`placements` are handles, bound only to make those deployments part of the application."""
         context = serve.get_replica_context()
+        keep_refusals_out_of_logs()
         self.dispatcher = Dispatcher()
         self._report = ModelReport(context.app_name, context.code_version or "", time.time(), model, Settings())
         self._link = PlannerLink()
@@ -60,5 +61,5 @@ class Ingress(HandleMethods):
                 await self._link.call("model", self._report)
             await asyncio.sleep(_REPORT_S)
 
-    async def _own(self, request: Any) -> Json:
-        return {"model": self._report.model.name} | await super()._own(request)
+    async def body_of(self, request: Any) -> Json:
+        return {"model": self._report.model.name} | await super().body_of(request)

@@ -1,6 +1,7 @@
 """The planner's reasoning: from what has been reported to replica counts and routes. It does not touch Ray."""
 
 import uuid
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
@@ -228,6 +229,9 @@ class Ledger:
             settings=settings,
             ready=claim.meets_min(ready),
             hopeless={format: why for format in formats if (why := self._hopeless(known, format, now))},
+            adapters=tuple(adapter.name for adapter in model.placements[0].adapters),
+            media_domains=tuple(sorted(set.intersection(*map(_media_domains, model.placements)))),
+            local_media=all(p.engine_args.args.get("allowed-local-media-path") for p in model.placements),
             app=known.report.app,
             created=int(known.report.began),
         )
@@ -242,10 +246,10 @@ class Ledger:
                 speed=replica.measured.speed if replica.measured else does.speed,
                 most_running=does.most_running,
                 cache_tokens=report.cache_tokens or does.cache_tokens,
-                entry=hash((placement.entry, report.version)),
+                entry=zlib.crc32(repr((placement.checkpoint.location, placement.checkpoint.weight_files)).encode()),
                 address=report.address,
                 secret=report.secret,
-                simulated=placement.engine == "simulated",
+                engine=placement.engine,
                 ignores=ENGINES[placement.engine].ignores,
             )
         return replica.endpoint
@@ -269,3 +273,8 @@ class Ledger:
         if now - self._starved_since.setdefault((name, format), now) < _STARVED_S:
             return None
         return self.unmet.get(name) or f"no card is free for its {format} checkpoint, or `replicas.max` forbids one"
+
+
+def _media_domains(placement: Placement) -> set[str]:
+    domains = placement.engine_args.args.get("allowed-media-domains") or []
+    return set(map(str, domains if isinstance(domains, list) else [domains]))

@@ -19,10 +19,6 @@ class _Side(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
 
-    def data_received(self, data: bytes) -> None:
-        if self.other and not self.other.is_closing():
-            self.other.write(data)
-
     def connection_lost(self, exc: Exception | None) -> None:
         if self.other:
             self.other.close()
@@ -34,6 +30,16 @@ class _Side(asyncio.Protocol):
     def resume_writing(self) -> None:
         if self.other:
             self.other.resume_reading()
+
+
+class _Engine(_Side):
+    def __init__(self, relay: "Relay") -> None:
+        self._relay = relay
+
+    def data_received(self, data: bytes) -> None:
+        self._relay.bytes_out += len(data)
+        if self.other and not self.other.is_closing():
+            self.other.write(data)
 
 
 class _Caller(_Side):
@@ -48,7 +54,8 @@ class _Caller(_Side):
 
     def data_received(self, data: bytes) -> None:
         if self.other:
-            super().data_received(data)
+            if not self.other.is_closing():
+                self.other.write(data)
             return
         self._early += data
         if len(self._early) < SECRET_BYTES or self._connecting:
@@ -69,7 +76,7 @@ class _Caller(_Side):
 
     async def _connect(self) -> None:
         loop, address = asyncio.get_running_loop(), self._relay.engine
-        engine = _Side()
+        engine = _Engine(self._relay)
         engine.other = self.transport
         try:
             if isinstance(address, str):
@@ -93,6 +100,7 @@ class Relay:
         self.engine = engine
         self.secret = secrets.token_bytes(SECRET_BYTES)
         self.callers: set[asyncio.Transport] = set()
+        self.bytes_out = 0
         self._server: asyncio.Server | None = None
 
     async def open(self, host: str) -> int:

@@ -11,6 +11,7 @@ import ray
 from ray import serve
 
 from mixfleet.cluster.labels import node_of_this_process
+from mixfleet.engines.progress import Watchdog
 from mixfleet.engines.supervisor import Supervisor
 from mixfleet.errors import Lasting, StartError
 from mixfleet.scheduling.placement import Placement
@@ -52,17 +53,17 @@ class Replica:
         try:
             if refusal:
                 raise StartError(refusal)
-            await self._start()
+            relay = await self._start()
         except StartError as error:
             await self._fail("" if refusal or self._leaving else str(error), error.lasting)
             await asyncio.sleep(_LINGER_S)
             raise StartError(f"{placement.model}: {error}.") from None
-        self._tasks.append(asyncio.create_task(self._watch()))
+        self._tasks.append(asyncio.create_task(self._watch(relay)))
 
     async def __del__(self) -> None:
         await self._leave()
 
-    async def _start(self) -> None:
+    async def _start(self) -> Relay:
         supervisor, report = self._supervisor, self._report
         await supervisor.start(lambda stage: self._enter(cast(State, stage)))
         self._relay = Relay(supervisor.address)
@@ -77,6 +78,7 @@ class Replica:
         report.start_s = time.monotonic() - self._began
         self._enter("ready")
         await self._tell()
+        return self._relay
 
     def _enter(self, state: State) -> None:
         if self._leaving is None or state in ("draining", "stopped"):
@@ -94,10 +96,13 @@ class Replica:
             if (await self._tell()).stop and self._leaving is None:
                 self._leave().add_done_callback(lambda _: _exit())
 
-    async def _watch(self) -> None:
-        reason = await self._supervisor.until_broken()
-        if self._relay:
-            self._relay.cut()
+    async def _watch(self, relay: Relay) -> None:
+        self._watchdog = Watchdog(self._supervisor, lambda: relay.bytes_out, lambda: bool(relay.callers))
+        watches = [
+            asyncio.create_task(watch) for watch in (self._supervisor.until_dead(), self._watchdog.until_frozen())
+        ]
+        reason = await next(asyncio.as_completed(watches))
+        relay.cut()
         if self._leaving is None:
             await self._fail(reason, lasting=None)
             _exit()

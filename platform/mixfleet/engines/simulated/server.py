@@ -49,6 +49,14 @@ class Server:
                     await self._generate(orjson.loads(raw), "chat" in path, send)
                 case "/v1/embeddings":
                     await _reply(send, 200, await self._embed(orjson.loads(raw)))
+                case "/v1/rerank":
+                    await _reply(send, 200, await self._rerank(orjson.loads(raw)))
+                case "/v1/audio/transcriptions":
+                    await self._run(self._work("a sound", _DEFAULT_TOKENS, {}))
+                    await _reply(send, 200, {"text": "simulated"})
+                case "/tokenize":
+                    tokens = list(range(text.count(text.prompt_of(orjson.loads(raw)))))
+                    await _reply(send, 200, {"count": len(tokens), "max_model_len": self._context, "tokens": tokens})
                 case "/v1/models":
                     await _reply(send, 200, {"object": "list", "data": [{"id": self._name, "object": "model"}]})
                 case "/health":
@@ -106,6 +114,13 @@ class Server:
         data = [{"object": "embedding", "index": i, "embedding": vector} for i, vector in enumerate(vectors)]
         tokens = sum(work.prompt for work in works)
         return self._head("list") | {"data": data, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
+
+    async def _rerank(self, body: Json) -> Json:
+        embedded = await self._embed({"input": [f"{body['query']} {document}" for document in body["documents"]]})
+        results = [
+            {"index": item["index"], "relevance_score": abs(item["embedding"][0])} for item in embedded.pop("data")
+        ]
+        return embedded | {"results": sorted(results, key=lambda result: -result["relevance_score"])}
 
     async def _generate(self, body: Json, chat: bool, send: Send) -> None:
         limit = next((body[k] for k in ("max_completion_tokens", "max_tokens") if body.get(k) is not None), None)
