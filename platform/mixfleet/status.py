@@ -11,6 +11,9 @@ class CardStatus:
     uuid: str
     host: str
     replicas: list[str]
+    used_mib: int | None
+    power_w: float | None
+    temperature_c: int | None
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,9 @@ class ReplicaStatus:
     unverified: list[str]
     degraded: str | None
     token_ms: float | None
+    cache_use: float | None
+    setup: dict[str, str | None]
+    """What a measurement depends on: the engine's command, and hashes of the tokenizer and template."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,19 @@ class PlacementStatus:
 
 
 @dataclass(frozen=True)
+class TrafficStatus:
+    """The percentiles are of the last minute."""
+
+    ttft_limit_ms: float | None
+    tpot_limit_ms: float | None
+    ttft_p95_ms: float | None
+    tpot_p95_ms: float | None
+    step_s: int
+    history: list[list[int]]
+    """For each step of time, the latest last: requests within limits, and others."""
+
+
+@dataclass(frozen=True)
 class ModelStatus:
     name: str
     task: Task
@@ -64,6 +83,8 @@ class ModelStatus:
     waiting: int
     requests_per_s: float
     placements: list[PlacementStatus]
+    traffic: TrafficStatus
+    adapters: list[str]
 
 
 @dataclass(frozen=True)

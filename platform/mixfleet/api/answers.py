@@ -9,6 +9,7 @@ import orjson
 from mixfleet.api.dialects import DONE, OPENAI, Dialect, Json, parse
 from mixfleet.api.upstream import ConnectionLost
 from mixfleet.errors import RequestError
+from mixfleet.telemetry.trace import Attributes
 
 _PROMPT_TOKENS = re.compile(rb'"prompt_tokens": ?(\d{1,12})')
 # vLLM's API process outlives its core for a moment, and answers for it.
@@ -24,6 +25,8 @@ class Answer:
         self.prompt_tokens: int | None = None
         self.output_tokens: int | None = None
         self.cached_tokens: int | None = None
+        self.chunks = 0
+        self.facts: Attributes = {}
         self.timings: Json = {}
         self.error: str | None = None
         self.complete = False
@@ -58,6 +61,7 @@ class Answer:
         if self.first_token and not (
             b'"usage"' in data or b'"error"' in data or b'"abort"' in data or self._end in data
         ):
+            self.chunks += 1
             return b"" if self._died else data
         return b"".join(map(self._event, data.split(b"\n\n")[:-1]))
 
@@ -104,6 +108,9 @@ class Answer:
                 self.prompt_tokens = prompt + (cached or 0) + (_count(usage.get("cache_creation_input_tokens")) or 0)
             self.output_tokens = _count(usage.get("completion_tokens", usage.get("output_tokens")))
             self.cached_tokens = _count(details.get("cached_tokens")) if isinstance(details, dict) else cached
+        for key in ("id", "model"):
+            if isinstance(value := document.get(key), str):
+                self.facts[f"gen_ai.response.{key}"] = value[:256]
         size = len(document)
         if isinstance(timings := document.pop("metrics", None), dict):
             self.timings = timings

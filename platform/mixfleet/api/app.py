@@ -1,5 +1,6 @@
 """The gateway's HTTP application."""
 
+from importlib.resources import files
 from typing import Annotated, Any
 
 from fastapi import Depends, FastAPI, Request, Response
@@ -18,6 +19,9 @@ from mixfleet.api.reference import describe_inference, reference_page
 from mixfleet.config.keys import Key
 from mixfleet.errors import RequestError, invalid
 from mixfleet.scheduling.routes import Route
+
+_PAGE, _SCRIPT = ((files("mixfleet.api") / name).read_bytes() for name in ("page.html", "page.js"))
+_PAGE_POLICY = "default-src 'self'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'"
 
 
 def create_app(dispatcher: Dispatcher, access: Access, ask_planner: AskPlanner) -> ASGIApp:
@@ -66,11 +70,19 @@ def create_app(dispatcher: Dispatcher, access: Access, ask_planner: AskPlanner) 
             raise RequestError(503, f"`{name}` does not have its minimum replicas.", "not_ready")
         return {"status": "ready"}
 
+    @api.get("/", include_in_schema=False)
+    async def page() -> HTMLResponse:
+        return HTMLResponse(_PAGE, headers={"content-security-policy": _PAGE_POLICY})
+
+    @api.get("/page.js", include_in_schema=False)
+    async def script() -> Response:
+        return Response(_SCRIPT, media_type="text/javascript")
+
     @api.get("/docs", include_in_schema=False)
     async def docs() -> HTMLResponse:
         return HTMLResponse(reference_page(api.openapi()))
 
-    api.include_router(operator_routes(dispatcher, ask_planner), dependencies=[Depends(admin)])
+    api.include_router(operator_routes(ask_planner), dependencies=[Depends(admin)])
     describe_inference(api)
 
     @api.exception_handler(RequestError)

@@ -35,7 +35,11 @@ class Attempt:
         if continuation and call.endpoint:
             self._ticket.job.entry = call.endpoint.entry
 
-    async def run(self, admission: Admission, connections: Connections) -> AsyncGenerator[bytes]:
+    async def run(
+        self, admission: Admission, connections: Connections, running: set[tuple[str, float]]
+    ) -> AsyncGenerator[bytes]:
+        """`running` holds the replica and start of each attempt that is drawing measured energy."""
+        self._running = running
         call, ticket, answer, continuation = self.call, self._ticket, self.answer, self._continuation
         job = ticket.job
         try:
@@ -83,6 +87,9 @@ class Attempt:
             add_gateway_stages(call.trace, ticket, self._began, self.sent or now)
             if self.sent:
                 add_engine_stages(call.trace, answer, self.sent, now, call.operation.generates)
+                if endpoint.metered:
+                    running.discard((endpoint.id, self.sent))
+                    call.trace.stints.append((endpoint.id, self.sent, now))
             teaches = answer.complete and not answer.error and not continuation and call.operation.runs_model
             admission.release(ticket, now, outcome_of(answer, now, call.operation.generates) if teaches else None)
 
@@ -96,7 +103,9 @@ class Attempt:
             self._connection = None
         connection = self._connection = await connections.open(endpoint)
         connection.post(operation.path.encode(), payload, content_type)
-        self.sent = time.monotonic()
+        self.sent = self.sent or time.monotonic()
+        if endpoint.metered:
+            self._running.add((endpoint.id, self.sent))
         data = await connection.read()
         if connection.status != 200:
             raise engine_error(connection.status, await connection.read_rest(data))

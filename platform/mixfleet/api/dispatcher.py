@@ -14,9 +14,12 @@ from mixfleet.api.dialects import DONE
 from mixfleet.api.stages import add_totals
 from mixfleet.api.upstream import ConnectionLost, Connections
 from mixfleet.errors import RequestError
+from mixfleet.scheduling.choice import Limits
 from mixfleet.scheduling.routes import Route
 from mixfleet.scheduling.routing import Router
-from mixfleet.telemetry.otlp import Exporter
+from mixfleet.telemetry.finished import Result, finish
+from mixfleet.telemetry.otlp_spans import SpanExporter
+from mixfleet.telemetry.outbox import Outbox
 
 # The request itself may be what kills engines. One that was getting tokens is given another chance.
 _MOST_DEATHS = 3
@@ -28,7 +31,11 @@ class Dispatcher:
     def __init__(self) -> None:
         self.admission = Admission()
         self._connections = Connections()
-        self._exporter = Exporter()
+        self._exporter = SpanExporter()
+        self.outbox = Outbox()
+        self.running: set[tuple[str, float]] = set()
+        self.stirred = asyncio.Event()
+        """Set when a request arrives."""
 
     def update(self, routes: Mapping[str, Route]) -> None:
         self._connections.keep_only([endpoint.id for route in routes.values() for endpoint in route.endpoints])
@@ -39,13 +46,16 @@ class Dispatcher:
 
     async def run(self, call: Call, body: Any) -> AsyncGenerator[bytes]:
         """Yields the whole answer once, or a stream's events as they come. Closing it stops the engine."""
-        trace = call.trace
+        trace, attempt, failures, limits = call.trace, None, None, Limits()
+        result: Result = "failed"
+        self.stirred.set()
         try:
-            attempt = Attempt(call, router := call.prepare(body, self.admission.by_name), trace.start)
-            failures = _Failures(call, router)
+            router = call.prepare(body, self.admission.by_name)
+            attempt, failures = Attempt(call, router, trace.start), _Failures(call, router)
+            limits = limits if call.flex else router.limits
             while True:
                 try:
-                    async with aclosing(attempt.run(self.admission, self._connections)) as pieces:
+                    async with aclosing(attempt.run(self.admission, self._connections, self.running)) as pieces:
                         async for piece in pieces:
                             if failures.keeps_stream:
                                 failures.sent += piece
@@ -57,20 +67,28 @@ class Dispatcher:
                     if attempt.answer.complete and failures.sent.endswith(DONE):
                         break
                     attempt = failures.next_after(attempt, lost)
-            trace.end = attempt.ended
-            add_totals(trace, attempt.answer, failures.continuation)
+            result = "failed" if attempt.answer.error else "good"
             if attempt.last:
                 yield attempt.last
         except RequestError as error:
             trace.fail(error.code or str(error.status))
+            result = "failed" if error.status >= 500 or error.status == 429 else "refused"
             raise
         except (asyncio.CancelledError, GeneratorExit):
-            if not trace.end:
-                trace.fail("cancelled")
+            # Clients hang up as soon as they have read the last event.
+            if not (attempt and attempt.answer.complete):
+                trace.fail(result := "cancelled")
+            else:
+                result = "good"
             raise
         finally:
-            trace.end = trace.end or time.monotonic()
+            trace.end = attempt.ended if attempt else time.monotonic()
+            if attempt and failures:
+                add_totals(trace, attempt.answer, failures.continuation)
+            if result == "good" and not limits.met_by(trace.first_token_s or 0, trace.token_s or 0):
+                result = "late"
             self._exporter.export(trace)
+            self.outbox.add(finish(trace, result))
 
 
 class _Failures:

@@ -40,39 +40,50 @@ def add_gateway_stages(trace: Trace, ticket: Ticket, began: float, end: float) -
 
 
 def outcome_of(answer: Answer, end: float, generates: bool) -> Outcome:
-    first_token = answer.first_token if generates else end
-    if first_token is None and (decode := _seconds(answer.timings.get("generation_time_ms"))) is not None:
-        first_token = end - decode
+    first_token = _first_token(answer, end) if generates else end
     return Outcome(first_token, answer.prompt_tokens, answer.output_tokens, answer.cached_tokens)
 
 
 def add_engine_stages(trace: Trace, answer: Answer, sent: float, end: float, generates: bool) -> None:
-    queued, prefill, decode = (
-        _seconds(answer.timings.get(key)) for key in ("queue_time_ms", "time_to_first_token_ms", "generation_time_ms")
-    )
-    if prefill is not None and decode is not None:
-        # The engine gives durations. They are laid back from the end, since what it leaves out is
-        # mostly the reading and tokenizing of the request.
-        at = max(sent, end - (queued or 0) - prefill - decode)
-        for name, seconds in (("engine.queue", queued), ("prefill", prefill), ("decode", decode)):
-            if seconds is not None:
-                trace.add(name, at, at := min(end, at + seconds), _BY_ENGINE)
-    elif answer.first_token is not None:
-        trace.add("prefill", sent, answer.first_token, _BY_GATEWAY)
-        trace.add("decode", answer.first_token, end, _BY_GATEWAY)
-    else:
+    """They fill the time from `sent` to `end`, so that a request's stages add up to its duration."""
+    first_token = _first_token(answer, end)
+    if first_token is None:
         trace.add("engine" if generates else "prefill", sent, end, _BY_GATEWAY)
+        return
+    first_token = max(sent, first_token)
+    queued, prefill = (_seconds(answer.timings.get(key)) for key in ("queue_time_ms", "time_to_first_token_ms"))
+    if queued is not None and prefill is not None:
+        # All that comes before prefill counts as queueing, the reading and tokenizing of the request too.
+        began = max(sent, first_token - prefill)
+        trace.add("engine.queue", sent, began, _BY_ENGINE | {"mixfleet.scheduler_wait_ms": 1000 * queued})
+        trace.add("prefill", began, first_token, _BY_ENGINE)
+    else:
+        trace.add("prefill", sent, first_token, _BY_GATEWAY)
+    trace.add("decode", first_token, end, _BY_GATEWAY if answer.first_token else _BY_ENGINE)
+    if trace.first_token_s is None:
+        trace.first_token_s = trace.attributes["gen_ai.response.time_to_first_chunk"] = first_token - trace.start
 
 
 def add_totals(trace: Trace, answer: Answer, continuation: Continuation | None) -> None:
+    """A stream that was cut off has no usage, so its chunks are counted, each of which has a token or more."""
     prompt, output, cached = answer.prompt_tokens, answer.output_tokens, answer.cached_tokens
+    if output is None and answer.chunks:
+        output, trace.attributes["mixfleet.usage.partial"] = answer.chunks, True
     if continuation:
         prompt, output, cached = continuation.prompt_tokens, continuation.earlier_tokens + (output or 0), None
+    if trace.first_token_s is not None and output and output > 1:
+        trace.token_s = (trace.end - trace.start - trace.first_token_s) / (output - 1)
+    trace.attributes |= answer.facts
     for name, count in (("input_tokens", prompt), ("output_tokens", output), ("cache_read.input_tokens", cached)):
         if count is not None:
             trace.attributes[f"gen_ai.usage.{name}"] = count
     if answer.error:
         trace.fail("engine_error")
+
+
+def _first_token(answer: Answer, end: float) -> float | None:
+    decode = _seconds(answer.timings.get("generation_time_ms"))
+    return answer.first_token or (None if decode is None else end - decode)
 
 
 def _seconds(milliseconds: Any) -> float | None:

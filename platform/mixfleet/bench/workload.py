@@ -12,6 +12,7 @@ from mixfleet.engines.simulated.batcher import BLOCK_TOKENS
 from mixfleet.errors import ConfigError
 
 MOST_REQUESTS = 5_000_000
+MOST_FILE_BYTES = 512 << 20
 _AZURE = ("timestamp", "contexttokens", "generatedtokens")
 
 
@@ -26,16 +27,20 @@ class Arrival:
     flex: bool = False
 
 
-def read_trace(path: Path) -> list[Arrival]:
-    """In order of time, starting at 0."""
+def read_lines(path: Path) -> list[str]:
     try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
+        if path.stat().st_size > MOST_FILE_BYTES:
+            raise ConfigError(f"{path} is larger than {MOST_FILE_BYTES >> 20} MiB. Use a part of it.")
+        return path.read_text(encoding="utf-8-sig").split("\n")
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except UnicodeDecodeError:
         raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    if len(lines) > MOST_REQUESTS:
-        raise ConfigError(f"{path} has more than {MOST_REQUESTS:,} lines. Use a part of it.")
+
+
+def read_trace(path: Path) -> list[Arrival]:
+    """In order of time, starting at 0."""
+    lines = read_lines(path)
     is_json = next((line.strip() for line in lines if line.strip()), "").startswith("{")
     arrivals = sorted(_mooncake(lines, path) if is_json else _azure(lines, path), key=lambda a: a.at)
     if not arrivals:

@@ -18,6 +18,10 @@ _COMMANDS = {
     "doctor": "host",
     "inspect": "inspect",
     "plan": "plan",
+    "trace": "trace",
+    "usage": "usage",
+    "bench": "bench",
+    "compare": "compare",
     "keys": "keys",
     "simulate": "simulate",
 }

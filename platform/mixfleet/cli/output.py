@@ -1,7 +1,7 @@
 """What the commands have in common: options, and how they print."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -44,3 +44,7 @@ def print_findings(problems: Iterable[str], warnings: Iterable[str]) -> None:
         say(f"warning: {warning}", "yellow")
     for problem in problems:
         say(f"problem: {problem}", "red")
+
+
+def p50_p95(spread: Mapping[str, float | None]) -> str:
+    return " / ".join(f"{value:,.{0 if value >= 10 else 1}f}" for value in spread.values() if value is not None) or "-"

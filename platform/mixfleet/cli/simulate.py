@@ -6,14 +6,14 @@ from typing import Annotated, Any
 import typer
 
 from mixfleet.bench.simulator import Request, Run, Simulation
-from mixfleet.bench.statistics import spread_ms
 from mixfleet.bench.workload import MOST_REQUESTS, at_rate, read_trace, repeated
-from mixfleet.cli.output import AsJson, print_findings, print_json, print_table, say
+from mixfleet.cli.output import AsJson, p50_p95, print_findings, print_json, print_table, say
 from mixfleet.cli.plan import Config, claims_of, described_fleet
 from mixfleet.config.serve_file import read_serve_file
 from mixfleet.errors import ConfigError, suggest
 from mixfleet.scheduling.choice import Limits
 from mixfleet.scheduling.plan import make_plan
+from mixfleet.telemetry.statistics import spread_ms
 
 
 def simulate(
@@ -76,9 +76,6 @@ def _summary(run: Run, model: str, limits: Limits) -> dict[str, Any]:
 
 
 def _print(report: dict[str, Any]) -> None:
-    def pair(spread: dict[str, float | None]) -> str:
-        return " / ".join("-" if value is None else f"{value:,.0f}" for value in spread.values())
-
     say(f"Simulated, not measured: {report['seconds']:,.0f} s of traffic. Times are p50 / p95.\n", "bold")
     print_table(
         ("model", "requests", "refused", "in limits", "goodput/s", "first token ms", "token ms", "replicas"),
@@ -86,7 +83,7 @@ def _print(report: dict[str, Any]) -> None:
             (
                 *(row["model"], f"{row['requests']:,}", f"{row['refused']:,}"),
                 "-" if row["within_limits"] is None else f"{row['within_limits']:.1%}",
-                *(f"{row['goodput']:.1f}", pair(row["ttft_ms"]), pair(row["tpot_ms"])),
+                *(f"{row['goodput']:.1f}", p50_p95(row["ttft_ms"]), p50_p95(row["tpot_ms"])),
                 "{min} to {max}".format(**row["replicas"]),
             )
             for row in report["models"]

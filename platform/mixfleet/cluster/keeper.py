@@ -21,6 +21,8 @@ from mixfleet.cluster.spec import ClusterSpec
 from mixfleet.errors import ConfigError
 
 _PR_SET_CHILD_SUBREAPER = 36
+# Gateways hand the last requests' usage to the planner within this time.
+_LAST_REPORTS_S = 0.6
 _GRACE_S = 3
 _KILL_S = 20
 
@@ -45,6 +47,7 @@ def main() -> None:
     finally:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, signal.SIG_IGN)
+        time.sleep(_LAST_REPORTS_S)
         _end_descendants()
         (spec.folder / "record.json").unlink(missing_ok=True)
         if scratch:

@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import shlex
 import tempfile
 import time
 import wave
@@ -12,6 +13,7 @@ from typing import Any
 import aiohttp
 
 from mixfleet.checkpoints.download import download, download_adapter
+from mixfleet.checkpoints.fingerprints import fingerprints
 from mixfleet.engines import failures
 from mixfleet.engines.builds import checked_build, forget
 from mixfleet.engines.engine import Address, Build, Launch, StartLog
@@ -42,6 +44,7 @@ class Supervisor:
     build: Build
     log: StartLog
     verdict: Verdict
+    setup: dict[str, str | None]
 
     def __init__(self, placement: Placement, cards: tuple[str, ...], node: Node) -> None:
         self.placement = placement
@@ -94,7 +97,7 @@ class Supervisor:
     async def _files(self) -> tuple[Path, dict[str, Path]]:
         placement = self.placement
         if placement.engine == "simulated":
-            return Path(), {}
+            return Path(placement.checkpoint.location.path), {}
         try:
             adapters = {
                 adapter.name: await asyncio.to_thread(download_adapter, adapter) for adapter in placement.adapters
@@ -109,8 +112,12 @@ class Supervisor:
         launch = Launch(self.placement, self.build, weights, self._cards, folder, free_port(), adapters)
         self.address = self.engine.address(launch)
         extra = self.engine.environment(launch) | {"MIXFLEET_POOL": self.placement.pool.name}
+        command = [*self.build.command, *self.engine.arguments(launch)]
+        # Without what differs from one start to the next, so that two commands can be compared.
+        names = {launch.socket: "SOCKET", str(weights): "SOURCE", str(launch.port): "PORT"}
+        self.setup = {"command": shlex.join(names.get(word, word) for word in command), **fingerprints(weights)}
         return Process(
-            [*self.build.command, *self.engine.arguments(launch)],
+            command,
             engine_environment(self._cards, extra, self._node.driver),
             cwd=self.engine.working_folder(launch),
             remove=folder,

@@ -3,7 +3,7 @@
 import os
 import re
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -29,6 +29,8 @@ class CardState:
     throttled_by: tuple[str, ...] = ()
     link_width: int | None = None
     max_link_width: int | None = None
+    power_w: float | None = None
+    temperature_c: int | None = None
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,19 @@ def read_visible_cards() -> Reading:
 def open_kernel_modules() -> bool | None:
     """None where the kernel does not say, as under WSL."""
     return "Open Kernel Module" in _KERNEL_VERSION.read_text() if _KERNEL_VERSION.exists() else None
+
+
+@contextmanager
+def energy_counters(cards: Iterable[str]) -> Iterator[Callable[[], dict[str, float]]]:
+    """Gives a function that reads joules since the driver loaded. MIG slices and cards before Volta have none."""
+    with _session():
+        handles = {card: _optional(pynvml.nvmlDeviceGetHandleByUUID, card) for card in cards if card.startswith("GPU-")}
+
+        def read() -> dict[str, float]:
+            found = {card: _optional(pynvml.nvmlDeviceGetTotalEnergyConsumption, h) for card, h in handles.items() if h}
+            return {card: millijoules / 1000 for card, millijoules in found.items() if millijoules is not None}
+
+        yield read
 
 
 @contextmanager
@@ -122,7 +137,10 @@ def _listed(visible: str, index: int, uuids: tuple[str, str]) -> bool:
 def _read_state(device: Any, handle: Any, memory: Any) -> CardState:
     running = _optional(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
     reasons = _optional(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, device) or 0
+    milliwatts = _optional(pynvml.nvmlDeviceGetPowerUsage, handle)
     return CardState(
+        power_w=None if milliwatts is None else milliwatts / 1000,
+        temperature_c=_optional(pynvml.nvmlDeviceGetTemperature, device, pynvml.NVML_TEMPERATURE_GPU),
         used_mib=None if memory is None else memory.used >> 20,
         processes=None if running is None else {process.pid: process.usedGpuMemory for process in running},
         throttled_by=tuple(sorted({cause for bit, cause in _SLOWDOWNS.items() if reasons & bit})),

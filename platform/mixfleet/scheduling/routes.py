@@ -24,6 +24,8 @@ class Endpoint:
     """Replicas of one entry hold the same weights."""
     address: tuple[str, int] = ("", 0)
     secret: bytes = field(default=b"", repr=False)
+    metered: bool = False
+    """It is on real cards, whose energy may be read."""
     engine: EngineKind = "simulated"
     ignores: frozenset[str] = frozenset()
 

@@ -46,7 +46,7 @@ class Router:
         self._random = random.Random(seed)
         self._freed: list[Lane] = []
         self._owed_s = 0.0
-        self._limits = Limits()
+        self.limits = Limits()
         self._unreachable = Mean(0)
         self.update(route)
 
@@ -72,8 +72,8 @@ class Router:
         for lane in self.lanes.values():
             self._by_format.setdefault(lane.endpoint.format, []).append(lane)
         limits = Limits.of(route.settings.slo)
-        if route.task == "generate" and limits != self._limits:
-            self._limits, self._unreachable = limits, Mean(0, worth=0)
+        if route.task == "generate" and limits != self.limits:
+            self.limits, self._unreachable = limits, Mean(0, worth=0)
 
     def observe_others(self, loads: Mapping[str, Load], gateways: int, now: float) -> None:
         """Take in what other gateways, `gateways` of which have traffic, put on each replica."""
@@ -119,18 +119,18 @@ class Router:
         reserved: set[Lane] = set()
         while self.waiting and self.lanes:
             for line, job, turn in self._turns(now):
-                hold_back = bool(self._limits) and not self.out_of_reach
+                hold_back = bool(self.limits) and not self.out_of_reach
                 room = _ROOM[turn] if hold_back or turn == "flex" else 1
                 mean_output = max(1.0, self.traffic.output.value)
                 choice = choose(
-                    job, self._candidates(job, now), now, self._limits, hold_back, mean_output, room, reserved
+                    job, self._candidates(job, now), now, self.limits, hold_back, mean_output, room, reserved
                 )
-                doomed = not choice.reachable or now + choice.soonest_s > job.arrived + self._limits.first_token
+                doomed = not choice.reachable or now + choice.soonest_s > job.arrived + self.limits.first_token
                 if hold_back and turn == "on time" and doomed and choice.nearest:
                     line.add(job, "late")
                     break
                 if choice.best:
-                    self._unreachable.add(bool(self._limits) and not choice.reachable)
+                    self._unreachable.add(bool(self.limits) and not choice.reachable)
                     self._send(job, choice.best, turn, now)
                     sent.append(job)
                     break
@@ -147,13 +147,13 @@ class Router:
         if len(keys) > 1:
             keys = heapq.nsmallest(_LINES_TRIED, keys, key=lambda k: (self._lines[k].only_flex, self._running[k[0]]))
         lines = [self._lines[key] for key in keys]
-        first_token = self._limits.first_token
+        first_token = self.limits.first_token
         patience = _PATIENCE_S if first_token == math.inf else max(_PATIENCE_S, 2 * first_token)
         for line in lines:
             while (job := line.oldest("on time")) and now - job.arrived > min(first_token, patience):
                 line.add(job, "late")
             late = line.oldest("late")
-            if late and now - late.arrived > patience and (self._owed_s >= 0 or not self._limits or self.out_of_reach):
+            if late and now - late.arrived > patience and (self._owed_s >= 0 or not self.limits or self.out_of_reach):
                 yield line, late, "overdue"
             if job := line.cheapest():
                 yield line, job, "on time"
@@ -166,7 +166,7 @@ class Router:
         self._leave_line(job)
         job.standing, job.turn = "running", turn
         lane, job.uncached, job.first_token_s, job.token_s = forecast
-        lane.start(job, now, PACE_AIM * self._limits.token)
+        lane.start(job, now, PACE_AIM * self.limits.token)
         self._running[job.tenant] += 1
         self.traffic.uncached.add(job.uncached / job.prompt)
         self._owed_s += -job.cost_s if turn == "overdue" else _OVERDUE_SHARE * job.cost_s

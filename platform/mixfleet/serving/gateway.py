@@ -19,7 +19,7 @@ from mixfleet.api.listener import create_server
 from mixfleet.config.gateway import GatewayArgs
 from mixfleet.config.keys import Key, digest, operator_secret, read_keys
 from mixfleet.errors import ConfigError, RequestError
-from mixfleet.serving.link import PlannerAway, PlannerLink, follow_routes
+from mixfleet.serving.link import PlannerAway, PlannerLink, RouteFollower
 
 _ROUTES_WAIT_S = 30
 _KEYS_S = 0.25
@@ -35,7 +35,7 @@ class Gateway(HandleMethods):
         self.dispatcher = Dispatcher()
         self._link = PlannerLink()
         listens = (ray.get_runtime_context().get_node_id(), args.port)
-        self._following = asyncio.create_task(follow_routes(self._link, self.dispatcher, listens=listens))
+        self._follower = RouteFollower(self._link, self.dispatcher, listens=listens)
         # Listening sooner would turn away requests that the gateway being replaced could have served.
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self.dispatcher.admission.informed.wait(), _ROUTES_WAIT_S)
@@ -47,14 +47,14 @@ class Gateway(HandleMethods):
         gc.freeze()
 
     async def check_health(self) -> None:
-        for task in (self._serving, self._following):
+        for task in (self._serving, self._follower.task):
             if task.done():
                 raise RuntimeError("The gateway has stopped working.") from task.exception()
 
     async def __del__(self) -> None:
         self._server.should_exit = True
         await self._serving
-        await asyncio.to_thread(self.dispatcher.close)
+        await self._follower.close()
 
     async def _ask_planner(self, method: str, *args: Any) -> Any:
         try:

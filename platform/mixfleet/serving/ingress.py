@@ -16,7 +16,7 @@ from mixfleet.config.settings import Settings
 from mixfleet.errors import ConfigError
 from mixfleet.scheduling.fit import check_pool_name
 from mixfleet.scheduling.placement import Model
-from mixfleet.serving.link import PlannerAway, PlannerLink, follow_routes
+from mixfleet.serving.link import PlannerAway, PlannerLink, RouteFollower
 from mixfleet.serving.reports import ModelReport
 
 _REPORT_S = 1
@@ -30,7 +30,8 @@ class Ingress(HandleMethods):
         self.dispatcher = Dispatcher()
         self._report = ModelReport(context.app_name, context.code_version or "", time.time(), model, Settings())
         self._link = PlannerLink()
-        self._tasks: list[asyncio.Task[None]] = []
+        self._follower = RouteFollower(self._link, self.dispatcher, only=model.name)
+        self._reporting: asyncio.Task[None] | None = None
 
     async def reconfigure(self, user_config: Any) -> None:
         """Raising would take the ingress down, so bad settings are reported and the last good ones stay."""
@@ -45,15 +46,12 @@ class Ingress(HandleMethods):
             logging.getLogger("ray.serve").error("%s", error)
             self._report = replace(self._report, problem=f"{error} The earlier settings stay in force.")
         # Serve calls this right after the constructor. A report before then would carry the defaults.
-        self._tasks = self._tasks or [
-            asyncio.create_task(self._keep_reporting()),
-            asyncio.create_task(follow_routes(self._link, self.dispatcher, only=model.name)),
-        ]
+        self._reporting = self._reporting or asyncio.create_task(self._keep_reporting())
 
     async def __del__(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.to_thread(self.dispatcher.close)
+        if self._reporting:
+            self._reporting.cancel()
+        await self._follower.close()
 
     async def _keep_reporting(self) -> None:
         while True:

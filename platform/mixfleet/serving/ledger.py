@@ -10,7 +10,7 @@ from statistics import median
 from mixfleet.engines.kinds import ENGINES
 from mixfleet.hardware.pools import Node
 from mixfleet.scheduling.capacity import Performance, typical_speed
-from mixfleet.scheduling.fleet import Fleet, fleet_of
+from mixfleet.scheduling.fleet import Fleet, Site, fleet_of
 from mixfleet.scheduling.health import Record, degradation
 from mixfleet.scheduling.minimums import Claim
 from mixfleet.scheduling.placement import Placement
@@ -57,6 +57,9 @@ class Ledger:
             for placement in model.report.model.placements:
                 if placement.pool.name in arrived:
                     model.failures.pop(placement.name, None)
+
+    def host_of(self, node: str) -> str:
+        return self.nodes[node].host if node in self.nodes else "a lost host"
 
     def replicas_of(self, model: KnownModel, placement: Placement) -> list[KnownReplica]:
         return self._by_deployment.get((model.report.app, placement.name), [])
@@ -249,6 +252,7 @@ class Ledger:
                 entry=zlib.crc32(repr((placement.checkpoint.location, placement.checkpoint.weight_files)).encode()),
                 address=report.address,
                 secret=report.secret,
+                metered=bool(report.cards) and not self.fleet.get(placement.pool.name, Site(placement.pool)).described,
                 engine=placement.engine,
                 ignores=ENGINES[placement.engine].ignores,
             )

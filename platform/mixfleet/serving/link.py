@@ -1,6 +1,7 @@
 """Talking to the planner, which may be away at any time."""
 
 import asyncio
+import contextlib
 import time
 import uuid
 from typing import Any
@@ -40,31 +41,63 @@ class PlannerLink:
             raise PlannerAway(f"The planner does not answer ({type(error).__name__}). Try again shortly.") from error
 
 
-async def follow_routes(
-    link: PlannerLink, dispatcher: Dispatcher, only: str | None = None, listens: tuple[str, int] | None = None
-) -> None:
-    """Report traffic and keep the routes current. With the planner away, the last routes stay."""
-    id, version = uuid.uuid4().hex, ""
-    admission = dispatcher.admission
-    told: dict[str, int] = {}
-    while True:
-        routers = {name: _describe(router, told) for name, router in admission.routers.items()}
-        report = GatewayReport(id, routers, version, only, listens)
+class RouteFollower:
+    """Reports a dispatcher's traffic and keeps its routes current. With the planner away, the last routes stay."""
+
+    def __init__(
+        self, link: PlannerLink, dispatcher: Dispatcher, only: str | None = None, listens: tuple[str, int] | None = None
+    ) -> None:
+        self._link, self._dispatcher, self._only, self._listens = link, dispatcher, only, listens
+        self._id, self._version = uuid.uuid4().hex, ""
+        self._told: dict[str, int] = {}
+        self.task = asyncio.create_task(self._follow())
+
+    async def close(self) -> None:
+        """The last requests' usage is handed over first."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_TIMEOUT_S):
+                while self._dispatcher.outbox:
+                    await asyncio.sleep(_BUSY_S / 5)
+        self.task.cancel()
+        await asyncio.to_thread(self._dispatcher.close)
+
+    async def _follow(self) -> None:
+        dispatcher = self._dispatcher
+        while True:
+            dispatcher.stirred.clear()
+            routers = {name: _describe(router, self._told) for name, router in dispatcher.admission.routers.items()}
+            batch, running = dispatcher.outbox.batch(), list(dispatcher.running)
+            report = GatewayReport(
+                self._id, routers, self._version, self._only, self._listens, batch, running, time.monotonic()
+            )
+            exchange = asyncio.create_task(self._exchange(report))
+            if report.busy:
+                await exchange
+                await asyncio.sleep(_BUSY_S)
+                continue
+            # The planner holds an idle gateway's call, which must not delay the news of a request.
+            stirred = asyncio.create_task(dispatcher.stirred.wait())
+            await asyncio.wait((exchange, stirred), return_when=asyncio.FIRST_COMPLETED)
+            stirred.cancel()
+            exchange.cancel()
+
+    async def _exchange(self, report: GatewayReport) -> None:
+        admission = self._dispatcher.admission
         try:
-            briefing: Briefing = await link.call("gateway", report)
+            briefing: Briefing = await self._link.call("gateway", report)
         except PlannerAway:
-            briefing = Briefing(version, None, {})
-            told.clear()
+            briefing = Briefing(self._version, None, {})
+            self._told.clear()
             await asyncio.sleep(_BUSY_S)
+        if briefing.stored and report.batch:
+            self._dispatcher.outbox.acknowledge()
         if briefing.routes is not None:
-            version = briefing.routes_version
+            self._version = briefing.routes_version
             kept = {name: r.route for name, r in admission.routers.items() if r.route.app in briefing.unheard}
-            dispatcher.update(kept | dict(briefing.routes))
-            told.clear()
+            self._dispatcher.update(kept | dict(briefing.routes))
+            self._told.clear()
         for name, router in admission.routers.items():
             router.observe_others(*briefing.others.get(name, ({}, 0)), time.monotonic())
-        if report.busy:
-            await asyncio.sleep(_BUSY_S)
 
 
 def _describe(router: Router, told: dict[str, int]) -> RouterReport:

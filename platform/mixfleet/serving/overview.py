@@ -1,13 +1,14 @@
 """Put what the planner knows into the status document."""
 
+import time
 from collections import defaultdict
-from collections.abc import Iterator
 
-from mixfleet.hardware.drivers import differing_drivers
+from mixfleet.hardware.nvml import CardState
 from mixfleet.scheduling.capacity import LONGEST_WINDOW_S
-from mixfleet.scheduling.health import SAMPLES_TO_JUDGE, below_data_sheet
+from mixfleet.scheduling.health import SAMPLES_TO_JUDGE
 from mixfleet.scheduling.placement import Placement
-from mixfleet.scheduling.speed import data_sheet_speed
+from mixfleet.serving.accounts import HISTORY_STEP_S, HISTORY_STEPS, Accounts
+from mixfleet.serving.findings import problems, warnings
 from mixfleet.serving.ledger import Ledger
 from mixfleet.serving.roster import KnownModel, KnownReplica
 from mixfleet.status import (
@@ -18,35 +19,37 @@ from mixfleet.status import (
     PlacementStatus,
     PoolStatus,
     ReplicaStatus,
+    TrafficStatus,
 )
+from mixfleet.telemetry.finished import Finished
+from mixfleet.telemetry.statistics import percentile
 
 
-def overview(ledger: Ledger, now: float) -> FleetStatus:
+def overview(ledger: Ledger, accounts: Accounts, now: float) -> FleetStatus:
     roster = ledger.roster
     served = {name: known for name, known in roster.served().items() if name in ledger.routes}
     apps = {known.report.app for known in served.values()}
     building = [app for app, view in roster.apps.items() if view.status == "DEPLOYING" and app not in apps]
+    recent = defaultdict(list)
+    for finished in accounts.traces.recent(60, time.time()):
+        recent[finished.model].append(finished)
     return FleetStatus(
         nodes=list(ledger.nodes.values()),
-        pools=_pools(ledger),
-        models=[_model(ledger, served[name], now) for name in sorted(served)],
+        pools=_pools(ledger, accounts),
+        models=[
+            _model(ledger, served[name], _traffic(served[name], accounts, recent[name]), now) for name in sorted(served)
+        ],
         deploying=building if ledger.settled else ["the planner"],
         decisions=[
             DecisionStatus(now - d.at, d.model, d.placement, d.before, d.after, d.reason)
             for d in reversed(ledger.scaler.decisions)
         ],
-        problems=[
-            *_fleet_problems(ledger),
-            *(p for known in served.values() for p in _problems(ledger, known, now)),
-        ],
-        warnings=[
-            *differing_drivers({node.host: node.driver for node in ledger.nodes.values()}),
-            *(warning for known in served.values() for warning in _warnings(ledger, known)),
-        ],
+        problems=list(problems(ledger, accounts, served.values())),
+        warnings=list(warnings(ledger, served.values())),
     )
 
 
-def _pools(ledger: Ledger) -> list[PoolStatus]:
+def _pools(ledger: Ledger, accounts: Accounts) -> list[PoolStatus]:
     holders = defaultdict(list)
     for id, replica in ledger.roster.replicas.items():
         for card in replica.report.cards:
@@ -57,13 +60,34 @@ def _pools(ledger: Ledger) -> list[PoolStatus]:
             sorted({node.host for node in site.nodes}),
             site.pool.memory_mib,
             site.described,
-            [CardStatus(card, node.host, holders[card]) for node in site.nodes for card in node.cards],
+            [
+                _card(card, node.host, holders[card], accounts.cards.get(card, CardState()))
+                for node in site.nodes
+                for card in node.cards
+            ],
         )
         for name, site in ledger.fleet.items()
     ]
 
 
-def _model(ledger: Ledger, known: KnownModel, now: float) -> ModelStatus:
+def _card(uuid: str, host: str, replicas: list[str], state: CardState) -> CardStatus:
+    return CardStatus(uuid, host, replicas, state.used_mib, state.power_w, state.temperature_c)
+
+
+def _traffic(known: KnownModel, accounts: Accounts, recent: list[Finished]) -> TrafficStatus:
+    slo, history = known.report.settings.slo, accounts.history.get(known.report.model.name, {})
+    last = int(time.time() // HISTORY_STEP_S)
+    return TrafficStatus(
+        slo.ttft_ms,
+        slo.tpot_ms,
+        percentile((1000 * f.first_token_s for f in recent if f.first_token_s is not None), 95),
+        percentile((1000 * f.token_s for f in recent if f.token_s is not None), 95),
+        HISTORY_STEP_S,
+        [history.get(step, [0, 0]) for step in range(last - HISTORY_STEPS + 1, last + 1)],
+    )
+
+
+def _model(ledger: Ledger, known: KnownModel, traffic: TrafficStatus, now: float) -> ModelStatus:
     model = known.report.model
     route, open = ledger.routes[model.name], ledger.open_requests(model.name)
     placements = []
@@ -100,22 +124,16 @@ def _model(ledger: Ledger, known: KnownModel, now: float) -> ModelStatus:
         ledger.waiting(model.name).total(),
         rate,
         placements,
+        traffic,
+        list(route.adapters),
     )
-
-
-def _host(ledger: Ledger, node: str) -> str:
-    return ledger.nodes[node].host if node in ledger.nodes else "a lost host"
-
-
-def _degraded(replica: KnownReplica) -> str | None:
-    return "; ".join(filter(None, (*replica.report.degraded, replica.degraded))) or None
 
 
 def _replica(ledger: Ledger, replica: KnownReplica, requests: int) -> ReplicaStatus:
     report, measured = replica.report, replica.measured
     return ReplicaStatus(
         id=report.id,
-        host=_host(ledger, report.node),
+        host=ledger.host_of(report.node),
         cards=list(report.cards),
         state="draining" if replica.leaving else report.state,
         for_s=report.state_s,
@@ -123,7 +141,9 @@ def _replica(ledger: Ledger, replica: KnownReplica, requests: int) -> ReplicaSta
         engine_version=report.engine_version,
         kernels=list(report.kernels),
         unverified=list(report.unverified),
-        degraded=_degraded(replica),
+        degraded=replica.fault,
+        cache_use=report.cache_use,
+        setup=dict(report.setup),
         token_ms=1000 * measured.token_s if measured and measured.samples >= SAMPLES_TO_JUDGE else None,
     )
 
@@ -137,64 +157,3 @@ def _pending(ledger: Ledger, known: KnownModel, placement: Placement, now: float
     if len(replicas) < ledger.wanted.get((known.report.app, placement.name), 0):
         return ledger.step.waiting.get(placement, "waiting for Serve to start a replica")
     return None
-
-
-def _fleet_problems(ledger: Ledger) -> Iterator[str]:
-    roster = ledger.roster
-    if ledger.records.problem:
-        yield ledger.records.problem
-    for app, view in roster.apps.items():
-        if view.status in ("DEPLOY_FAILED", "UNHEALTHY") and not (app in roster.models and view.running):
-            lines = view.message.strip().splitlines() or [view.status]
-            said = lines[-1] if "Traceback" in view.message else "\n".join(lines)
-            stays = (
-                " What was running stays up, and does not scale until this is fixed." if app in roster.models else ""
-            )
-            yield f"Application {app} did not deploy. {said}{stays}"
-    served = roster.served()
-    for app, known in roster.models.items():
-        if (holder := served[known.report.model.name]) is not known:
-            yield f"Applications {holder.report.app} and {app} both serve `{known.report.model.name}`. Rename one."
-
-
-def _problems(ledger: Ledger, known: KnownModel, now: float) -> Iterator[str]:
-    model = known.report.model
-    if known.report.problem:
-        yield known.report.problem
-    if model.name in ledger.unmet:
-        yield f"{model.name}: {ledger.unmet[model.name]}."
-    for placement in model.placements:
-        replicas = ledger.replicas_of(known, placement)
-        current = sum(r.serving and r.report.version == known.report.version for r in replicas)
-        failure = known.failures.get(placement.name)
-        if failure and (failure.lasting or current < ledger.wanted.get((known.report.app, placement.name), 0)):
-            yield f"{model.name}: {placement.name} failed on {_host(ledger, failure.node)}: {failure.reason}."
-        for replica in replicas:
-            if reason := _degraded(replica):
-                host = _host(ledger, replica.report.node)
-                yield f"{model.name}: replica {replica.report.id} on {host} is degraded: {reason}."
-    if any(router.out_of_reach for router in ledger.roster.routers(model.name)):
-        yield (
-            f"{model.name}: its limits are out of reach even on idle replicas, so requests are not held back "
-            "for them. Raise `slo`, or use faster cards or a smaller format."
-        )
-
-
-def _warnings(ledger: Ledger, known: KnownModel) -> Iterator[str]:
-    model = known.report.model
-    yield from model.warnings
-    placed = {placement.checkpoint.source for placement in model.placements}
-    unplaced = {r.checkpoint: r for r in reversed(model.rejected) if r.checkpoint not in placed}
-    for rejection in unplaced.values():
-        yield f"{model.name}: {rejection.checkpoint} is not served. On {rejection.pool}: {rejection.reason}."
-    for placement in model.placements:
-        replicas = ledger.replicas_of(known, placement)
-        if replicas and placement.caveat:
-            yield f"{model.name}: {placement.caveat}."
-        for replica in replicas:
-            if (
-                replica.measured
-                and not placement.pool.is_cpu
-                and (slow := below_data_sheet(replica.measured, data_sheet_speed(placement)))
-            ):
-                yield f"{model.name}: on replica {replica.report.id}, {slow}."

@@ -33,6 +33,7 @@ class Records:
         self._path = path
         self._records: dict[str, Record] = {}
         self._changed = False
+        self._on_disk = path.exists()
         try:
             document = json.loads(path.read_bytes())
             if document["version"] != FORMAT_VERSION:
@@ -62,10 +63,10 @@ class Records:
         self._records[_key(placement)] = new
         self._changed = True
 
-    def forget(self) -> None:
-        self._records, self._changed = {}, True
-
     def save(self) -> None:
+        """Deleting the file is how an operator accepts the present speeds."""
+        if self._on_disk and not self._path.exists():
+            self._records, self._on_disk, self.problem = {}, False, None
         if not self._changed or self.problem:
             return
         self._changed = False
@@ -75,6 +76,7 @@ class Records:
         }
         try:
             write_whole(self._path, json.dumps(document, indent=1).encode())
+            self._on_disk = True
         except OSError as error:
             self._changed = True
             logging.getLogger("ray.serve").warning("Cannot save measured speeds: %s", error)

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import copy
 import logging
 import os
+import threading
 import time
 from typing import cast
 
@@ -18,6 +20,9 @@ from mixfleet.scheduling.placement import Placement
 from mixfleet.serving.link import PlannerAway, PlannerLink
 from mixfleet.serving.relay import Relay
 from mixfleet.serving.reports import Orders, ReplicaReport, State
+from mixfleet.telemetry.finished import finish
+from mixfleet.telemetry.otlp_spans import export_one
+from mixfleet.telemetry.trace import Trace
 
 LONGEST_DRAIN_S = 900
 _REPORT_S = 1
@@ -27,6 +32,7 @@ _NOTICE_S = 0.6
 # After a failed start the planner lowers the target, and Serve ends this process. Raising sooner
 # would have Serve try again at once.
 _LINGER_S = 5
+_STAGES = {"starting": "check", "downloading": "download", "loading": "load", "verifying": "verify"}
 
 logger = logging.getLogger("ray.serve")
 
@@ -34,6 +40,8 @@ logger = logging.getLogger("ray.serve")
 class Replica:
     async def __init__(self, placement: Placement) -> None:  # type: ignore[misc]
         self._began = self._entered = time.monotonic()
+        self._trace = Trace.begin(f"start {placement.model}")
+        self._watchdog: Watchdog | None = None
         self._link = PlannerLink()
         self._relay: Relay | None = None
         self._leaving: asyncio.Task[None] | None = None
@@ -70,6 +78,7 @@ class Replica:
         host = ray.util.get_node_ip_address()
         report.address, report.secret = (host, await self._relay.open(host)), self._relay.secret
         report.engine_version, report.cache_tokens = supervisor.build.version, supervisor.log.cache_tokens
+        report.setup = supervisor.setup
         report.kernels = tuple(map(str, supervisor.log.kernels))
         report.unverified, report.degraded = (
             tuple(supervisor.verdict.unverified),
@@ -82,12 +91,31 @@ class Replica:
 
     def _enter(self, state: State) -> None:
         if self._leaving is None or state in ("draining", "stopped"):
-            self._report.state, self._entered = state, time.monotonic()
+            now = time.monotonic()
+            if stage := _STAGES.get(self._report.state):
+                self._trace.add(stage, self._entered, now)
+                if state not in _STAGES:
+                    self._close_trace(state, now)
+            self._report.state, self._entered = state, now
+
+    def _close_trace(self, state: State, now: float) -> None:
+        trace, placement = self._trace, self._supervisor.placement
+        trace.end = now
+        trace.attributes = {"gen_ai.request.model": placement.model, "mixfleet.replica": self._report.id}
+        trace.attributes |= {"mixfleet.format": placement.format, "mixfleet.pool": placement.pool.name}
+        if state != "ready":
+            trace.fail("start_failed" if self._report.failure else "cancelled")
+        self._report.trace = finish(
+            trace, "started" if state == "ready" else "failed" if self._report.failure else "cancelled"
+        )
+        threading.Thread(target=export_one, args=(trace,), daemon=True).start()
 
     async def _tell(self) -> Orders:
         self._report.state_s = time.monotonic() - self._entered
+        self._report.cache_use = self._watchdog.cache_use if self._watchdog else None
+        report, self._report.trace = copy.copy(self._report), None
         with contextlib.suppress(PlannerAway):
-            return cast(Orders, await self._link.call("replica", self._report, timeout_s=3))
+            return cast(Orders, await self._link.call("replica", report, timeout_s=3))
         return Orders()
 
     async def _keep_reporting(self) -> None:

@@ -1,6 +1,6 @@
 """What replicas, ingresses and gateways tell the planner, and what it answers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -9,6 +9,8 @@ from mixfleet.errors import Lasting
 from mixfleet.scheduling.health import Measured
 from mixfleet.scheduling.placement import Model
 from mixfleet.scheduling.routes import Demand, Load, Route
+from mixfleet.telemetry.finished import Finished
+from mixfleet.telemetry.outbox import Batch
 
 State = Literal["starting", "downloading", "loading", "verifying", "ready", "draining", "failed", "stopped"]
 Deployment = tuple[str, str]
@@ -34,6 +36,10 @@ class ReplicaReport:
     kernels: tuple[str, ...] = ()
     unverified: tuple[str, ...] = ()
     degraded: tuple[str, ...] = ()
+    setup: Mapping[str, str | None] = field(default_factory=dict)
+    cache_use: float | None = None
+    trace: Finished | None = None
+    """Of its start. It is sent once."""
     failure: str = ""
     lasting: Lasting = None
 
@@ -76,10 +82,16 @@ class GatewayReport:
     """The one model whose route it wants."""
     listens: tuple[str, int] | None = None
     """Its node and port."""
+    batch: Batch | None = None
+    running: Sequence[tuple[str, float]] = ()
+    now: float = 0
+    """On the clock of the times in `batch` and `running`."""
 
     @property
     def busy(self) -> bool:
-        return any(router.loads or router.waiting or router.demand for router in self.routers.values())
+        return bool(self.batch) or any(
+            router.loads or router.waiting or router.demand for router in self.routers.values()
+        )
 
 
 @dataclass(frozen=True)
@@ -91,6 +103,8 @@ class Briefing:
     """By model: what other gateways put on each replica, and how many of them have traffic."""
     unheard: frozenset[str] = frozenset()
     """Applications that exist but have not reported to this planner. A gateway keeps their routes."""
+    stored: bool = False
+    """The report's batch need not be sent again."""
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,11 @@ class KnownReplica:
     degraded: str | None = None
 
     @property
+    def fault(self) -> str | None:
+        """Why it is degraded: what its start showed, and what its speed shows."""
+        return "; ".join(filter(None, (*self.report.degraded, self.degraded))) or None
+
+    @property
     def leaving(self) -> bool:
         return self.told_to_stop or self.report.state == "draining"
 

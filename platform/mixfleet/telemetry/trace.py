@@ -3,7 +3,6 @@
 import random
 import time
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from opentelemetry.trace import SpanContext, get_current_span
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
@@ -13,11 +12,8 @@ Attributes = dict[str, str | int | float | bool]
 _PROPAGATOR = TraceContextTextMapPropagator()
 
 
-class Stage(NamedTuple):
-    name: str
-    start: float
-    end: float
-    attributes: Attributes
+Stage = tuple[str, float, float, Attributes]
+"""Its name, start and end."""
 
 
 @dataclass(slots=True)
@@ -33,6 +29,10 @@ class Trace:
     attributes: Attributes = field(default_factory=dict)
     stages: list[Stage] = field(default_factory=list)
     error: str | None = None
+    first_token_s: float | None = None
+    token_s: float | None = None
+    stints: list[tuple[str, float, float]] = field(default_factory=list)
+    """The replicas on real cards that it ran on, and when."""
 
     @classmethod
     def begin(cls, name: str, traceparent: str | None = None) -> "Trace":
@@ -51,4 +51,4 @@ class Trace:
         self.error = self.attributes["error.type"] = kind
 
     def add(self, name: str, start: float, end: float, attributes: Attributes | None = None) -> None:
-        self.stages.append(Stage(name, start, max(start, end), attributes or {}))
+        self.stages.append((name, start, max(start, end), attributes or {}))

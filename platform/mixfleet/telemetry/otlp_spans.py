@@ -2,12 +2,9 @@
 
 import os
 import random
-from importlib import import_module
 
-from opentelemetry.sdk.resources import SERVICE_NAME, Resource
 from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
-from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import (
     NonRecordingSpan,
     SpanContext,
@@ -18,39 +15,25 @@ from opentelemetry.trace import (
     set_span_in_context,
 )
 
+from mixfleet.telemetry.otlp_settings import SCOPE, exporter_for, resource
 from mixfleet.telemetry.trace import Trace
 
 _SAMPLED = TraceFlags(TraceFlags.SAMPLED)
-_SCOPE = InstrumentationScope("mixfleet")
 _UNSET = Status(StatusCode.UNSET)
 # The SDK's default holds only a third of a second of a busy gateway's spans.
 _QUEUE_SPANS = 32_768
 
 
-def _setting(name: str) -> str | None:
-    return os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}")
-
-
-def _wanted() -> bool:
-    exporters = os.environ.get("OTEL_TRACES_EXPORTER") or ("otlp" if _setting("ENDPOINT") else "none")
-    return "otlp" in exporters and os.environ.get("OTEL_SDK_DISABLED", "").lower() != "true"
-
-
-class Exporter:
+class SpanExporter:
     """Hands finished spans straight to the SDK's batch processor, which costs far less than a tracer."""
 
     def __init__(self) -> None:
-        resource = Resource.create()
-        if str(resource.attributes[SERVICE_NAME]).startswith("unknown_service"):
-            resource = resource.merge(Resource({SERVICE_NAME: "mixfleet"}))
-        self._resource = resource
+        self._resource = resource()
         self._sampler = TracerProvider(shutdown_on_exit=False).sampler
         self._processor = None
-        if _wanted():
-            transport = "grpc" if _setting("PROTOCOL") == "grpc" else "http"
-            module = import_module(f"opentelemetry.exporter.otlp.proto.{transport}.trace_exporter")
+        if exporter := exporter_for("TRACES"):
             queue = int(os.environ.get("OTEL_BSP_MAX_QUEUE_SIZE") or _QUEUE_SPANS)
-            self._processor = BatchSpanProcessor(module.OTLPSpanExporter(), max_queue_size=queue)
+            self._processor = BatchSpanProcessor(exporter, max_queue_size=queue)
 
     def export(self, trace: Trace) -> None:
         if self._processor is None:
@@ -70,10 +53,16 @@ class Exporter:
                 status=Status(StatusCode.ERROR, trace.error) if trace.error and not name else _UNSET,
                 start_time=int((trace.epoch + start) * 1e9),
                 end_time=int((trace.epoch + end) * 1e9),
-                instrumentation_scope=_SCOPE,
+                instrumentation_scope=SCOPE,
             )
             self._processor.on_end(span)
 
     def close(self) -> None:
         if self._processor:
             self._processor.shutdown()
+
+
+def export_one(trace: Trace) -> None:
+    exporter = SpanExporter()
+    exporter.export(trace)
+    exporter.close()
