@@ -5,6 +5,7 @@ pytest.register_assert_rewrite("support")
 
 from support.collector import Collector  # noqa: E402
 from support.models import write_checkpoint  # noqa: E402
+from support.stack import Stack  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -23,3 +24,12 @@ def collector():
     collector = Collector()
     yield collector
     collector.close()
+
+
+@pytest.fixture
+def stack():
+    """Starts a gateway with replicas, and without Ray."""
+    started = []
+    yield lambda **options: started.append(Stack(**options)) or started[-1]
+    for each in started:
+        each.close()

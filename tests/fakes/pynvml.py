@@ -6,8 +6,11 @@ writing {uuid: bytes} to a file named for its process id, in the folder beside t
 
 import json
 import os
+import time
 from pathlib import Path
 from types import SimpleNamespace
+
+NVML_TEMPERATURE_GPU = 0
 
 
 class NVMLError(Exception):
@@ -108,3 +111,19 @@ def nvmlDeviceGetCurrPcieLinkWidth(card):
 
 def nvmlDeviceGetMaxPcieLinkWidth(card):
     return 16
+
+
+def nvmlDeviceGetHandleByUUID(uuid):
+    return next(card for card in _host()["cards"] if card["uuid"] == uuid)
+
+
+def nvmlDeviceGetPowerUsage(card):
+    return 1000 * _reading(card, "watts")
+
+
+def nvmlDeviceGetTotalEnergyConsumption(card):
+    return int(nvmlDeviceGetPowerUsage(card) * time.monotonic())
+
+
+def nvmlDeviceGetTemperature(card, sensor):
+    return _reading(card, "celsius")

@@ -22,6 +22,7 @@ class Cluster:
         self.folder = folder
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
+        self.request_options = {}
         self.gateway_args = {"port": self.port}
         (folder / "starts").mkdir(exist_ok=True)
         self.env = {"MIXFLEET_HOME": str(folder / "state"), "MIXFLEET_URL": self.url}
@@ -71,10 +72,10 @@ class Cluster:
         return mixfleet(*args, env=self.env, **options)
 
     def get(self, path, **options):
-        return requests.get(self.url + path, timeout=30, **options)
+        return requests.get(self.url + path, timeout=30, **self.request_options | options)
 
     def post(self, path, body, timeout=120, **options):
-        return requests.post(self.url + path, json=body, timeout=timeout, **options)
+        return requests.post(self.url + path, json=body, timeout=timeout, **self.request_options | options)
 
     def chat(self, model="chat", content="Hello", **fields):
         body = {"model": model, "messages": [{"role": "user", "content": content}], "max_tokens": 4} | fields

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import grpc
+from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
 from support.commands import until
@@ -12,7 +13,7 @@ from support.commands import until
 
 class Collector(trace_service_pb2_grpc.TraceServiceServicer):
     def __init__(self):
-        self.spans = []
+        self.spans, self.metrics = [], {}
         collector = self
 
         class Handler(BaseHTTPRequestHandler):
@@ -20,6 +21,9 @@ class Collector(trace_service_pb2_grpc.TraceServiceServicer):
                 body = self.rfile.read(int(self.headers["content-length"]))
                 if self.path == "/v1/traces":
                     collector.Export(trace_service_pb2.ExportTraceServiceRequest.FromString(body), None)
+                else:
+                    for group in ExportMetricsServiceRequest.FromString(body).resource_metrics[0].scope_metrics:
+                        collector.metrics |= {metric.name: metric for metric in group.metrics}
                 self.send_response(200)
                 self.end_headers()
 

@@ -1,0 +1,137 @@
+"""A seeded run of faults under steady traffic. MIXFLEET_TEST_FAULT_ROUNDS makes it longer."""
+
+import asyncio
+import contextlib
+import os
+import random
+import signal
+import threading
+from collections import Counter
+from pathlib import Path
+
+import psutil
+import pytest
+
+from mixfleet.bench.load import Shot, fire, session
+from mixfleet.engines.simulated.text import token
+from support.cluster import Cluster, alive
+from support.commands import until
+from support.models import ADA, model_app
+
+ROUNDS = int(os.environ.get("MIXFLEET_TEST_FAULT_ROUNDS", 1))
+LEAST_REQUESTS = 1000 if ROUNDS == 1 else 10_000
+FLEET = "hosts: [{name: ada, gpus: [{name: L40S, count: 3}]}, {name: new, gpus: [{name: RTX PRO 6000, count: 3}]}]"
+REPLICAS = 3
+
+
+class Traffic(threading.Thread):
+    """Each answer is checked token by token."""
+
+    def __init__(self, url):
+        super().__init__(daemon=True)
+        self.url, self.verdicts, self.stopping = url, Counter(), False
+
+    def run(self):
+        asyncio.run(self._users())
+
+    async def _users(self):
+        async with session(self.url) as client:
+            await asyncio.gather(*(self._user(client, random.Random(seed)) for seed in range(16)))
+
+    async def _user(self, client, source):
+        while not self.stopping:
+            prompt, output = source.randint(1, 50), source.choice([2, 5, 10, 20, 100])
+            body = {"model": "chat", "messages": [{"role": "user", "content": "word" * prompt}], "max_tokens": output}
+            body |= {"stream": True, "stream_options": {"include_usage": True}} if source.random() < 0.7 else {}
+            try:
+                (sample,) = await asyncio.wait_for(fire(client, [Shot("/v1/chat/completions", body)]), 120)
+            except TimeoutError:
+                self.verdicts["hung"] += 1
+                continue
+            whole = (sample.text, sample.input_tokens, sample.output_tokens, sample.finish_reason)
+            right = ("".join(map(token, range(prompt, prompt + output))), prompt, output, "length")
+            self.verdicts[
+                "whole" if whole == right else f"error {sample.error}" if sample.error else "wrong or cut short"
+            ] += 1
+
+
+@pytest.fixture
+def run(tmp_path, checkpoint):
+    # Nothing listens at the collector's address.
+    cluster = Cluster(tmp_path, {"OTEL_EXPORTER_OTLP_ENDPOINT": "http://127.0.0.1:9"})
+    (tmp_path / "fleet.yaml").write_text(FLEET)
+    sources = checkpoint("fp8"), checkpoint("nvfp4")
+
+    def app(context):
+        return model_app(
+            "chat", *sources, context=context, engine={"stall_timeout_s": 5}, settings={"replicas": REPLICAS}
+        )
+
+    with cluster.up(cluster.write_config(app(4096)), "--fleet", tmp_path / "fleet.yaml"):
+        yield cluster, app
+
+
+def processes(cluster, words):
+    found = []
+    for process in psutil.Process(cluster.process.pid).children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if words in " ".join(process.cmdline()) and process.name() != "sh" and alive(process.pid):
+                found.append(process)
+    return found
+
+
+def test_no_request_is_lost_to_a_fault_and_nothing_leaks(run):
+    (cluster, app), source = run, random.Random(0)
+    traffic, folders = Traffic(cluster.url), set()
+    traffic.start()
+
+    def engines():
+        found = processes(cluster, "simulated.server")
+        folders.update(Path(p.cmdline()[p.cmdline().index("--uds") + 1]).parent for p in found)
+        return found
+
+    def recover(keeping):
+        def whole(status):
+            now = cluster.replicas("chat", status)
+            return len(now) == REPLICAS and len(now.keys() & before.keys()) in keeping and len(engines()) == REPLICAS
+
+        cluster.until_status(whole, timeout=180)
+        served = traffic.verdicts["whole"]
+        until(lambda: traffic.verdicts["whole"] > served + 30)
+
+    for round in range(ROUNDS):
+        faults = {
+            "engine": lambda: source.choice(engines()).kill(),
+            "replica": lambda: source.choice(engines()).parent().kill(),
+            "frozen": lambda: source.choice(engines()).send_signal(signal.SIGSTOP),
+            "planner": lambda: processes(cluster, "ray::Planner")[0].kill(),
+            "controller": lambda: processes(cluster, "ray::ServeController")[0].kill(),
+            "redeploy": lambda round=round: cluster.deploy(app(8192 + round), wait=False),
+        }
+        for name in source.sample(list(faults), len(faults)):
+            before = cluster.replicas("chat")
+            print("fault:", name, dict(traffic.verdicts))
+            faults[name]()
+            recover({"planner": [REPLICAS], "controller": [REPLICAS], "redeploy": [0]}.get(name, [REPLICAS - 1]))
+    before = cluster.replicas("chat")
+    next(raylet for raylet in processes(cluster, "raylet/raylet") if f"pool:{ADA}" in " ".join(raylet.cmdline())).kill()
+    recover([sum(pool != ADA for pool in before.values())])
+    assert cluster.chat("chat:fp8").ok, "what can move does"
+    until(lambda: traffic.verdicts.total() >= LEAST_REQUESTS, timeout=600)
+    traffic.stopping = True
+    traffic.join()
+
+    print("verdicts:", dict(traffic.verdicts))
+    assert not traffic.verdicts.keys() & {"hung", "wrong or cut short"}
+    assert traffic.verdicts["whole"] >= 0.999 * traffic.verdicts.total()
+    status = cluster.until_status(
+        lambda s: not any(r["requests"] for p in s["models"][0]["placements"] for r in p["replicas"])
+    )
+    assert status["models"][0]["waiting"] == 0
+    assert len(engines()) == sum(folder.exists() for folder in folders) == REPLICAS
+    (gateway,) = processes(cluster, "ServeReplica:gateway")
+    until(lambda: not [c for c in gateway.net_connections() if c.raddr and 19_000 <= c.raddr.port < 20_000])
+    until(
+        lambda: sum(row["requests"] for row in cluster.get("/usage").json()["usage"]) == traffic.verdicts.total() + 1,
+        10,
+    )
