@@ -15,9 +15,9 @@ import reference
 from peers import CACHE_BLIND, AutoscaledSimulation, Autoscaling, Peer, PeerSimulation
 
 from mixfleet.bench.simulator import Simulation
-from mixfleet.bench.statistics import percentile
 from mixfleet.bench.workload import at_rate, repeated
 from mixfleet.scheduling.choice import Limits
+from mixfleet.telemetry.statistics import percentile
 
 OVERLOAD_RATE, SHIFT_RATE, SHIFT_PERIOD_S = 75, 48, 600
 PEERS = [Peer(policy) for policy in CACHE_BLIND]

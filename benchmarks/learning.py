@@ -1,0 +1,112 @@
+"""On the real vLLM: the router's forecasts against what happened, and `mixfleet bench` against vLLM's own.
+
+python benchmarks/learning.py PATH_TO_VLLM
+"""
+
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from statistics import median
+
+import requests
+import running
+import uvloop
+
+from mixfleet.bench.load import Shot, fire, session
+from mixfleet.bench.prompts import made_up
+from mixfleet.bench.workload import Arrival
+from mixfleet.checkpoints.checkpoint import read_checkpoint
+from mixfleet.checkpoints.download import download
+
+SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def forecasts(url):
+    source, at, arrivals = random.Random(0), 0, []
+    for _ in range(60):
+        arrivals.append(Arrival(at := at + source.expovariate(0.6), source.randint(20, 300), source.randint(8, 32)))
+    shots = [
+        Shot("/v1/completions", p.body | {"model": "chat", "stream": True, "ignore_eos": True}, p.at)
+        for p in made_up(arrivals)
+    ]
+
+    async def go():
+        async with session(url) as client:
+            await fire(client, shots)
+
+    uvloop.run(go())
+    time.sleep(1)
+    traces = requests.get(f"{url}/traces?limit={len(shots)}", timeout=30).json()["traces"][::-1]
+    print(f"{'requests':<10}{'':<13}{'forecast ms':>13}{'observed ms':>13}{'median error':>14}")
+    for first, last in ((0, 5), (5, 20), (20, 60)):
+        for name, key, field in (("first token", "ttft", "first_token_s"), ("token", "tpot", "token_s")):
+            routes = [next(s for s in trace["stages"] if s["name"] == "route") for trace in traces[first:last]]
+            said = [route["attributes"][f"mixfleet.route.predicted_{key}_ms"] for route in routes]
+            seen = [1000 * trace[field] for trace in traces[first:last]]
+            error = median(abs(a / b - 1) for a, b in zip(said, seen, strict=True))
+            print(f"{f'{first + 1}-{last}':<10}{name:<13}{median(said):>13.0f}{median(seen):>13.0f}{error:>14.0%}")
+
+
+def against_vllms_bench(url, vllm):
+    with tempfile.TemporaryDirectory() as folder:
+        ours = [
+            sys.executable,
+            "-m",
+            "mixfleet",
+            "bench",
+            "--url",
+            url,
+            "--input-tokens",
+            "128",
+            "--output-tokens",
+            "24",
+        ]
+        ours += ["--requests", "24", "--concurrency", "4", "--cold-only", "--json", "--out", f"{folder}/ours.json"]
+        (row,) = json.loads(subprocess.run(ours, capture_output=True, check=True).stdout)["summary"]
+        theirs = [
+            vllm,
+            "bench",
+            "serve",
+            "--base-url",
+            url,
+            "--model",
+            "chat",
+            "--tokenizer",
+            download(read_checkpoint(SOURCE)),
+        ]
+        theirs += ["--dataset-name", "random", "--random-input-len", "128", "--random-output-len", "24", "--ignore-eos"]
+        theirs += [
+            "--num-prompts",
+            "24",
+            "--max-concurrency",
+            "4",
+            "--temperature",
+            "0",
+            "--save-result",
+            "--result-filename",
+            f"{folder}/theirs.json",
+        ]
+        subprocess.run(theirs, stdout=subprocess.DEVNULL, check=True)
+        with open(f"{folder}/theirs.json") as file:
+            other = json.load(file)
+    print(f"\n{'':<22}{'mixfleet bench':>16}{'vllm bench serve':>18}")
+    for name, mine, key in (
+        ("first token p50, ms", row["ttft_ms"]["p50"], "median_ttft_ms"),
+        ("token p50, ms", row["tpot_ms"]["p50"], "median_tpot_ms"),
+        ("tokens/s", row["tokens_per_s"], "output_throughput"),
+    ):
+        print(f"{name:<22}{mine:>16.1f}{other[key]:>18.1f}")
+
+
+if __name__ == "__main__":
+    program = os.path.abspath(sys.argv[1])
+    app = running.model(
+        "chat", [{"source": SOURCE, "pool": "cpu"}], context=2048, engine={"kind": "vllm", "command": [program]}
+    )
+    with running.mixfleet([app]) as (address, _, _):
+        forecasts(address)
+        against_vllms_bench(address, program)
