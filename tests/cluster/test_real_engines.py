@@ -204,7 +204,12 @@ def test_llama_cpp_serves_gguf(cluster, collector):
                 "json_schema": {"name": "a", "schema": TOOLS[0]["function"]["parameters"]},
             }
         },
-        {"model": "tools", "max_tokens": 48, "tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "pick"}}},
+        {
+            "model": "tools",
+            "max_tokens": 48,
+            "tools": TOOLS,
+            "tool_choice": {"type": "function", "function": {"name": "pick"}},
+        },
         {"model": "tuned"},
     ],
 )
@@ -268,7 +273,9 @@ def test_the_other_routes_answer_as_the_bare_engine_does(cluster):
     speech = {
         "model": "speech",
         "file": ("a.wav", tone()),
-        "language": "en", "temperature": 0, "extra_body": {"max_completion_tokens": 5},
+        "language": "en",
+        "temperature": 0,
+        "extra_body": {"max_completion_tokens": 5},
     }
     for format in ("json", "text"):
         assert same(

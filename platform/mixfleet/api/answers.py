@@ -51,19 +51,31 @@ class Answer:
         self.complete = True
         return body
 
+    def is_ordinary(self, data: bytes) -> bool:
+        """Whole events in the middle of a stream, which can be passed on unparsed."""
+        return (
+            bool(self.first_token)
+            and data.endswith(b"\n\n")
+            and not (
+                self._partial
+                or self._died
+                or b'"usage"' in data
+                or b'"error"' in data
+                or b'"abort"' in data
+                or self._end in data
+                or b"\r" in data
+            )
+        )
+
     def events(self, data: bytes) -> bytes:
-        """Pass on the whole events of a stream. Almost all of them go by unparsed."""
-        if self._partial or not data.endswith(b"\n\n") or b"\r" in data:
-            data, end, self._partial = (self._partial + data).replace(b"\r\n", b"\n").rpartition(b"\n\n")
-            data += end
-            if len(self._partial) > _MOST_EVENT_BYTES:
-                raise RequestError(502, "The engine sent an event with no end.", "bad_engine_answer")
-        if self.first_token and not (
-            b'"usage"' in data or b'"error"' in data or b'"abort"' in data or self._end in data
-        ):
+        """The whole events that have come, as the client should get them."""
+        if self.is_ordinary(data):
             self.chunks += 1
-            return b"" if self._died else data
-        return b"".join(map(self._event, data.split(b"\n\n")[:-1]))
+            return data
+        *events, self._partial = (self._partial + data).replace(b"\r\n", b"\n").split(b"\n\n")
+        if len(self._partial) > _MOST_EVENT_BYTES:
+            raise RequestError(502, "The engine sent an event with no end.", "bad_engine_answer")
+        return b"".join(map(self._event, events))
 
     def last_events(self) -> bytes:
         rest = self.events(b"\n\n") if self._partial.strip() else b""
@@ -87,6 +99,7 @@ class Answer:
             return b""
         if self.first_token is None and self._dialect.has_token(document):
             self.first_token = time.monotonic()
+        self.chunks += bool(self.first_token)
         self.complete |= self._dialect.is_last(document)
         changed = self._take_notes(document)
         if self._hides_usage and "usage" in document:

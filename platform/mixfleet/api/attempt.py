@@ -67,6 +67,7 @@ class Attempt:
                 data = await connection.read() if not answer.first_token else b""
             if answer.first_token:
                 job.lane.first_token(job, answer.first_token)
+                connection.tap = self._pass_through if call.write_through and not continuation else None
                 while True:
                     if events:
                         yield continuation.restate(events) if continuation else events
@@ -92,6 +93,15 @@ class Attempt:
                     call.trace.stints.append((endpoint.id, self.sent, now))
             teaches = answer.complete and not answer.error and not continuation and call.operation.runs_model
             admission.release(ticket, now, outcome_of(answer, now, call.operation.generates) if teaches else None)
+
+    def _pass_through(self, data: bytes) -> bool:
+        """Most tokens go from one socket to the other in this one call, and wake no task."""
+        call = self.call
+        if not (self.answer.is_ordinary(data) and call.write_through and call.write_through(data)):
+            return False
+        self.answer.chunks += 1
+        call.note_sent(data)
+        return True
 
     async def _post(
         self, connections: Connections, endpoint: Endpoint, operation: Operation, body: Json

@@ -1,12 +1,12 @@
 """One request, checked and made ready for an engine."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import orjson
 
-from mixfleet.api.dialects import Json
+from mixfleet.api.dialects import DONE, Json
 from mixfleet.api.forms import write_form
 from mixfleet.api.guards import guard, salted
 from mixfleet.api.operations import CHAT, COMPLETIONS, TRANSCRIPTIONS, Operation, operations_for
@@ -35,6 +35,11 @@ class Call:
     """The replica that last had it."""
     content_type: bytes = JSON_TYPE
     """The answer's."""
+    sent: bytearray = field(default_factory=bytearray)
+    """The stream so far, if it `keeps_stream`, or else only its end."""
+    keeps_stream: bool = False
+    write_through: Callable[[bytes], bool] | None = None
+    """Sends events straight to the client, unless it is not ready for them."""
 
     @classmethod
     def begin(cls, operation: Operation, traceparent: str | None) -> "Call":
@@ -62,6 +67,12 @@ class Call:
         self._read_stream_options()
         self.trace.attributes["gen_ai.request.stream"] = self.streams
         return routers[name]
+
+    def note_sent(self, events: bytes) -> None:
+        if self.keeps_stream:
+            self.sent += events
+        else:
+            self.sent[:] = events[-len(DONE) :]
 
     def encode(self, body: Json, endpoint: Endpoint) -> tuple[bytes, bytes]:
         """The bytes to send, and their content type."""

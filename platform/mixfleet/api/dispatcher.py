@@ -52,19 +52,17 @@ class Dispatcher:
         try:
             router = call.prepare(body, self.admission.by_name)
             attempt, failures = Attempt(call, router, trace.start), _Failures(call, router)
+            call.keeps_stream = call.streams and can_continue(call)
             limits = limits if call.flex else router.limits
             while True:
                 try:
                     async with aclosing(attempt.run(self.admission, self._connections, self.running)) as pieces:
                         async for piece in pieces:
-                            if failures.keeps_stream:
-                                failures.sent += piece
-                            else:
-                                failures.sent[:] = piece[-len(DONE) :]
+                            call.note_sent(piece)
                             yield piece
                     break
                 except ConnectionLost as lost:
-                    if attempt.answer.complete and failures.sent.endswith(DONE):
+                    if attempt.answer.complete and call.sent.endswith(DONE):
                         break
                     attempt = failures.next_after(attempt, lost)
             result = "failed" if attempt.answer.error else "good"
@@ -76,10 +74,10 @@ class Dispatcher:
             raise
         except (asyncio.CancelledError, GeneratorExit):
             # Clients hang up as soon as they have read the last event.
-            if not (attempt and attempt.answer.complete):
-                trace.fail(result := "cancelled")
+            if attempt and (attempt.answer.complete or attempt.answer.error):
+                result = "failed" if attempt.answer.error else "good"
             else:
-                result = "good"
+                trace.fail(result := "cancelled")
             raise
         finally:
             trace.end = attempt.ended if attempt else time.monotonic()
@@ -95,8 +93,6 @@ class _Failures:
     """Decides what becomes of a request whose replica failed."""
 
     def __init__(self, call: Call, router: Router) -> None:
-        self.keeps_stream = call.streams and can_continue(call)
-        self.sent = bytearray()
         self.continuation: Continuation | None = None
         self._call = call
         self._router = router
@@ -115,11 +111,11 @@ class _Failures:
             or self._tries >= _MOST_TRIES
         ):
             raise RequestError(502, f"{failed} It was not the first to fail on this request.", "replica_lost")
-        if self.sent:
-            self.continuation = Continuation(call, bytes(self.sent))
-            if not (self.keeps_stream and self.continuation.plain and call.endpoint.engine in ("vllm", "simulated")):
+        if call.sent:
+            self.continuation = Continuation(call, bytes(call.sent))
+            if not (call.keeps_stream and self.continuation.plain and call.endpoint.engine in ("vllm", "simulated")):
                 raise RequestError(502, f"{failed} This kind of stream cannot be continued.", "replica_lost")
-        kind = "continuation" if self.sent else "retry"
+        kind = "continuation" if call.sent else "retry"
         call.trace.attributes[f"mixfleet.{kind}.count"] = (
             int(call.trace.attributes.get(f"mixfleet.{kind}.count", 0)) + 1
         )

@@ -31,7 +31,6 @@ def _streamed(operation: operations.Operation) -> Callable[..., AsyncGenerator[J
             async for piece in pieces:
                 for chunk in documents_in(piece):
                     if chunk.get("error"):
-                        call.trace.fail("engine_error")
                         raise RequestError(502, error_message(chunk), "engine_error")
                     yield chunk | _served_by(call) if first else chunk
                     first = False

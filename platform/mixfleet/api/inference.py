@@ -12,6 +12,7 @@ from mixfleet.api.bodies import Bodies, HungUp
 from mixfleet.api.call import JSON_TYPE, Call
 from mixfleet.api.dispatcher import Dispatcher
 from mixfleet.api.forms import read_form
+from mixfleet.api.listener import WRITE_THROUGH
 from mixfleet.api.operations import TRANSCRIPTIONS, Operation
 from mixfleet.errors import RequestError, invalid
 
@@ -29,6 +30,7 @@ class Inference:
     async def __call__(self, operation: Operation, scope: Scope, receive: Receive, send: Send) -> None:
         headers = dict(scope["headers"])
         call = Call.begin(operation, headers.get(b"traceparent", b"").decode("latin-1"))
+        call.write_through = scope.get("extensions", {}).get(WRITE_THROUGH)
         size, owner = 0, ""
         try:
             call.key = key = self._access.identify(headers)

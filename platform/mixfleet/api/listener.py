@@ -8,6 +8,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from mixfleet.config.gateway import GatewayArgs
 
+WRITE_THROUGH = "mixfleet.write_through"
 HEAD_S = 15
 MAX_HEAD_BYTES = 64 << 10
 STALLED_READER_S = 120
@@ -43,6 +44,14 @@ class _Protocol(HttpToolsProtocol):
         self._head_bytes = None
         self._close_in(None)
         super().on_headers_complete()
+        self.scope["extensions"] = {WRITE_THROUGH: self._write_chunk}  # type: ignore[dict-item]
+
+    def _write_chunk(self, data: bytes) -> bool:
+        """As an ASGI body message would, but at once."""
+        if self.flow.write_paused or self.transport.is_closing() or not self.cycle.chunked_encoding:
+            return False
+        self.transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        return True
 
     def pause_writing(self) -> None:
         super().pause_writing()

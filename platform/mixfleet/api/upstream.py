@@ -6,7 +6,7 @@ Every token passes through here, so it is a thin protocol over httptools and not
 import asyncio
 import socket
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import cast
 
 from httptools import HttpParserError, HttpResponseParser
@@ -39,6 +39,8 @@ class Connection(asyncio.Protocol):
         self.complete = False
         self.closed = False
         self.idle_since = 0.0
+        self.tap: Callable[[bytes], bool] | None = None
+        """Is offered each part of the body that arrives while `read` waits, and says whether it took it."""
         self._parser = HttpResponseParser(self)
         self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[None] | None = None
@@ -92,7 +94,10 @@ class Connection(asyncio.Protocol):
             self._paused = True
             self._transport.pause_reading()
         if (waiter := self._waiter) and not waiter.done():
-            waiter.set_result(None)
+            if self.tap and not (self.complete or self._paused) and self.tap(self._data):
+                self._data = b""
+            else:
+                waiter.set_result(None)
 
     def eof_received(self) -> None:
         # A body with no stated length ends with its connection.
@@ -147,6 +152,7 @@ class Connections:
 
     def release(self, connection: Connection) -> None:
         """Closing a connection in mid-answer is what tells the engine to stop."""
+        connection.tap = None
         idle = self._idle.get(connection.replica)
         if idle is not None and connection.reusable:
             connection.idle_since = time.monotonic()

@@ -24,7 +24,13 @@ def exporter_for(signal: Literal["TRACES", "METRICS"]) -> Any:
     return getattr(import_module(f"opentelemetry.exporter.otlp.proto.{transport}.{module}"), name)()
 
 
+class _OneResource(Resource):
+    """The encoder groups spans by resource, and the SDK's hash writes out all the attributes each time."""
+
+    __hash__ = object.__hash__
+
+
 def resource() -> Resource:
     found = Resource.create()
     unnamed = str(found.attributes[SERVICE_NAME]).startswith("unknown_service")
-    return found.merge(Resource({SERVICE_NAME: "mixfleet"})) if unnamed else found
+    return _OneResource({**found.attributes, **({SERVICE_NAME: "mixfleet"} if unnamed else {})})
