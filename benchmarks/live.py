@@ -1,12 +1,14 @@
 """Confirm the simulator on real Ray, on half the reference fleet, beside vllm-router and smg if they are on PATH.
 
-    python benchmarks/live.py DATA [routing] [shift]
+    python benchmarks/live.py DATA [routing] [peers] [shift]
 
 The engines are simulated, in real time.
 """
 
+import secrets
 import sys
 from dataclasses import astuple
+from functools import partial
 from pathlib import Path
 
 import reference
@@ -34,13 +36,14 @@ HOSTS = [
 ]
 FLEET = fleet_of(node for host in parse_fleet({"hosts": HOSTS}, "") for node in nodes_of(host, described=True))
 SLO, LIMITS = {"ttft_ms": 2000, "tpot_ms": 50}, Limits(2, 0.05)
-RATES, SECONDS = {"steady": 25, "overload": 37.5}, 54
+RATES, SECONDS = (25, 37.5), 54
 POLICIES = {"vllm-router": ("cache_aware", "power_of_two"), "smg": ("cache_aware", "least_load")}
 SHIFT_RATE, SHIFT_PERIOD_S, SHIFT_START_S = 20, 60, 5
 
 
 def live_share(url, arrivals):
-    """No router is told how long an answer will be."""
+    """No router is told how long an answer will be, and no run finds another's prompts cached."""
+    salt = secrets.token_hex(8)
     shots = [
         Shot(
             "/v1/completions",
@@ -48,6 +51,7 @@ def live_share(url, arrivals):
                 "model": a.model or "chat",
                 "prompt": p.body["prompt"],
                 "simulated_tokens": a.output,
+                "cache_salt": salt,
                 "stream": True,
                 "stream_options": {"include_usage": True},
             },
@@ -73,30 +77,35 @@ def simulated_share(data, names, settings, arrivals, start_s=60):
     return sum(request.within(LIMITS) for request in run.requests) / len(arrivals)
 
 
+def row(name, traffic, measure):
+    shares = (measure(at_rate(traffic[: int(rate * SECONDS)], rate)) for rate in RATES)
+    print(
+        f"{name:<32}"
+        + ", ".join(f"{share:.3f} in limits at {rate}/s" for share, rate in zip(shares, RATES, strict=True)),
+        flush=True,
+    )
+
+
 def routing(data, traffic):
-    loads = {name: at_rate(traffic[: int(rate * SECONDS)], rate) for name, rate in RATES.items()}
-    print(f"{'share in limits':<32}" + "".join(f"{f'{name}, {rate}/s':>20}" for name, rate in RATES.items()))
-
-    def row(name, measure):
-        print(f"{name:<32}" + "".join(f"{measure(arrivals):>20.3f}" for arrivals in loads.values()), flush=True)
-
     settings = {"replicas": 6, "slo": SLO}
-    row("mixfleet, in the simulator", lambda arrivals: simulated_share(data, ["chat"], settings, arrivals))
+    row("mixfleet, in the simulator", traffic, partial(simulated_share, data, ["chat"], settings))
     with running.mixfleet([running.model("chat", reference.sources(data), settings)], HOSTS) as (url, _, _):
-        row("mixfleet, live", lambda arrivals: live_share(url, arrivals))
+        row("mixfleet, live", traffic, partial(live_share, url))
+
+
+def peers(data, traffic):
     ada, blackwell = (astuple(roofline(entry[0])) for entry in fitted(data, "chat").entries)
+
+    def measure(name, policy, arrivals):
+        with (
+            running.engines([ada] * 4 + [blackwell] * 2) as workers,
+            running.rust_router(name, policy, workers) as (url, _),
+        ):
+            return live_share(url, arrivals)
+
     for name in running.rust_routers():
         for policy in POLICIES[name]:
-
-            def measure(arrivals, name=name, policy=policy):
-                # Fresh engines, so that no run finds another's prompts cached.
-                with (
-                    running.engines([ada] * 4 + [blackwell] * 2) as workers,
-                    running.rust_router(name, policy, workers) as (url, _),
-                ):
-                    return live_share(url, arrivals)
-
-            row(f"{name}, {policy}", measure)
+            row(f"{name}, {policy}", traffic, partial(measure, name, policy))
 
 
 def shift(data, traffic):
@@ -117,7 +126,7 @@ def shift(data, traffic):
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
-    for scenario in sys.argv[2:] or ("routing", "shift"):
-        {"routing": routing, "shift": shift}[scenario](
+    for scenario in sys.argv[2:] or ("routing", "peers", "shift"):
+        {"routing": routing, "peers": peers, "shift": shift}[scenario](
             folder, reference.traffic(folder, "azure-conversation", "held out")
         )

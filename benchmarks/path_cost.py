@@ -23,7 +23,7 @@ from serve_baseline import tuned_serve
 from mixfleet.bench.load import Shot, fire, session
 
 AT_ONCE, PACED = [0, 0, 0, 1e9], [0.02, 0, 0, 1e9]
-REQUESTS, STREAMS, TOKENS, REPEATS = 6000, 128, 250, 3
+REQUESTS, STREAMS, TOKENS, REPEATS = 4000, 128, 150, 3
 HELLO = [{"role": "user", "content": "Say hello to the fleet, in as few words as you can."}]
 CONFIG = {
     "model_type": "llama",

@@ -1,3 +1,4 @@
+import asyncio
 import os
 import signal
 import subprocess
@@ -11,10 +12,12 @@ from mixfleet.engines.engine import Build, Launch, StartLog, spell
 from mixfleet.engines.evidence import judge
 from mixfleet.engines.failures import died
 from mixfleet.engines.kinds import ENGINES
+from mixfleet.engines.progress import Watchdog
+from mixfleet.engines.supervisor import Supervisor
 from mixfleet.hardware.nvml import CardState
 from support.cluster import alive
 from support.commands import until
-from support.models import fit, fleet, reference_fleet, write_gguf
+from support.models import ADA, fit, fleet, reference_fleet, write_gguf
 
 GIB = 1 << 30
 HELD = {"GPU-a": CardState(30_000, {7: 30 * GIB}), "GPU-b": CardState(400, {})}
@@ -157,3 +160,25 @@ def _group_of(pid):
         return os.getpgid(pid)
     except ProcessLookupError:
         return None
+
+
+@pytest.mark.parametrize(("step_s", "frozen"), [(1e6, True), (0.05, False)])
+def test_an_engine_is_judged_by_progress_and_not_by_whether_it_answers_health(checkpoint, step_s, frozen):
+    sites = reference_fleet(described=True)
+    engine = {"args": {"roofline": [step_s, 0, 0, 1e6], "max-num-seqs": 1}, "stall_timeout_s": 2}
+    supervisor = Supervisor(fit(sites, checkpoint(), engine=engine).placements[0], (), sites[ADA].nodes[0])
+
+    async def watch():
+        await supervisor.start(lambda _: None)
+        async with supervisor.client() as client:
+            # It takes the only slot and sends nothing until it ends, so a trial request waits behind it.
+            hog = asyncio.ensure_future(client.post("/v1/completions", json={"prompt": "a", "max_tokens": 10_000}))
+            done, _ = await asyncio.wait(
+                [asyncio.create_task(Watchdog(supervisor, lambda: 0, lambda: True).until_frozen())], timeout=6
+            )
+            assert (await client.get("/health")).ok
+            hog.cancel()
+        await supervisor.stop()
+        return bool(done)
+
+    assert asyncio.run(watch()) == frozen

@@ -335,3 +335,12 @@ def test_a_trace_as_a_spreadsheet_saves_it_reads_like_a_clean_one(tmp_path):
     clean.write_text("\n".join([*rows, "11/16/2023 18:15,1,2"]))
     with pytest.raises(ConfigError, match="line 4"):
         read_trace(clean)
+
+
+def test_noise_in_steady_traffic_moves_no_card_back_and_forth(fp8):
+    sites = fleet(("L40S", 4), described=True)
+    a, b = (fit(sites, fp8, name=name) for name in "ab")
+    simulation, _ = scale(
+        sites, {a: {}, b: {}}, [*traffic(16, 400, model="a"), *traffic(5, 400, model="b", seed=2)], start_s=2
+    )
+    assert len(simulation.scaler.decisions) <= 4

@@ -49,8 +49,6 @@ class Call:
 
     def prepare(self, body: Any, routers: Mapping[str, Router]) -> Router:
         """Takes the body over, and returns the router of the model that it asks for."""
-        if self.key:
-            self.trace.attributes["mixfleet.key"] = self.key.name
         if not isinstance(body, dict):
             raise invalid("The request must be a JSON object.")
         name = self._find_model(body.get("model"), routers)

@@ -85,8 +85,19 @@ class Dispatcher:
                 add_totals(trace, attempt.answer, failures.continuation)
             if result == "good" and not limits.met_by(trace.first_token_s or 0, trace.token_s or 0):
                 result = "late"
-            self._exporter.export(trace)
-            self.outbox.add(finish(trace, result))
+            self._record(call, result)
+
+    def note_refusal(self, call: Call, error: RequestError) -> None:
+        """For a request that was turned away before it could be run."""
+        call.trace.fail(error.code or str(error.status))
+        call.trace.end = time.monotonic()
+        self._record(call, "refused")
+
+    def _record(self, call: Call, result: Result) -> None:
+        if call.key:
+            call.trace.attributes["mixfleet.key"] = call.key.name
+        self._exporter.export(call.trace)
+        self.outbox.add(finish(call.trace, result))
 
 
 class _Failures:

@@ -47,6 +47,9 @@ class Inference:
             finally:
                 answering.cancel()
         except RequestError as error:
+            # Strangers get no say in which traces are kept.
+            if error.status not in (401, 403):
+                self._dispatcher.note_refusal(call, error)
             await _refuse(send, call, error)
         except HungUp:
             pass

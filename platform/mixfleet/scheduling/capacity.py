@@ -16,6 +16,7 @@ LONGEST_WINDOW_S = 20
 _FULL_WORTH_BELOW = 0.8
 _NO_WORTH_ABOVE = 1.5
 _TOKEN_AIM = 0.95
+_LEAST_MOVE_S = 20
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,11 @@ class Performance:
     cache_tokens: int | None
     start_s: float = 60
     measured: bool = False
+
+    @property
+    def move_s(self) -> float:
+        """What a move costs. However fast an engine starts, its cache is cold and the old one must drain."""
+        return max(self.start_s, _LEAST_MOVE_S)
 
     def requests_per_s(self, demand: Demand, token_limit_s: float) -> float:
         speed = self.speed

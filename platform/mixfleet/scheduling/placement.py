@@ -1,6 +1,7 @@
 """The values that fit produces, and that everything after it works from."""
 
-from dataclasses import dataclass
+from collections.abc import Container, Iterator
+from dataclasses import dataclass, replace
 
 from mixfleet.checkpoints.adapter import Adapter
 from mixfleet.checkpoints.checkpoint import Checkpoint
@@ -95,6 +96,15 @@ class Model:
     def entries(self) -> list[list[Placement]]:
         indices = sorted({placement.entry for placement in self.placements})
         return [[p for p in self.placements if p.entry == index] for index in indices]
+
+    def on(self, pools: Container[str]) -> "Model":
+        """Without the placements whose pools are away, unless all are."""
+        return replace(self, placements=tuple(p for p in self.placements if p.pool.name in pools) or self.placements)
+
+    def absences(self, pools: Container[str]) -> Iterator[str]:
+        away = [entry[0] for entry in self.entries if all(p.pool.name not in pools for p in entry)]
+        for placement in away if len(away) < len(self.entries) else ():
+            yield f"{self.name}: {placement.checkpoint.source} is not served: {placement.pool.name} has no host."
 
     def explain(self) -> str:
         """Why nothing fits, in a few lines."""

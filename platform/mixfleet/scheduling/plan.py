@@ -26,7 +26,7 @@ def make_plan(claims: Sequence[Claim], fleet: Fleet) -> Plan:
         if not model.placements:
             plan.problems.append(model.explain())
             continue
-        plan.warnings.extend(model.warnings)
+        plan.warnings.extend((*model.warnings, *model.absences(fleet)))
         if model.name in allocation.unmet:
             plan.problems.append(f"{model.name}: {allocation.unmet[model.name]}.")
         for entry in model.entries:

@@ -57,7 +57,7 @@ class Scaler:
             p
             for need in needs
             for p, does in need.performance.items()
-            if now - self._grown_at.get(p, -1e9) < 2 * does.start_s
+            if now - self._grown_at.get(p, -1e9) < 2 * does.move_s
         }
         for _ in range(_CHANGES_AT_ONCE):
             if not sizing.improve(self._forgone, settling):
@@ -87,7 +87,7 @@ class Scaler:
         start_s = max((does.start_s for does in need.performance.values()), default=0)
         if not meter.typical.requests or not any(does.measured for does in need.performance.values()):
             return Worth({}, {})  # A data sheet alone is no reason to take cards.
-        rates = meter.rates(now, min(max(start_s / 3, 6), LONGEST_WINDOW_S))
+        rates = meter.rates(now, min(max(start_s / 3, LONGEST_WINDOW_S / 2), LONGEST_WINDOW_S))
         for format, waiting in need.waiting.items():
             # A queue counts as the rate that would clear it within a couple of starts.
             rates[format] = rates.get(format, 0) + waiting / max(2 * start_s, 30)

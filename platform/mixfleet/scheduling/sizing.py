@@ -154,7 +154,7 @@ class Sizing:
             taken.append(victim)
             if not self.change(placement, 1, ""):
                 continue
-            if gain == _FIRST_REPLICA or forgone >= idle_cost * self.owner[placement].performance[placement].start_s:
+            if gain == _FIRST_REPLICA or forgone >= idle_cost * self.owner[placement].performance[placement].move_s:
                 self.reasons[placement] = f"{why}; cards come from {', '.join(sorted({p.model for p in taken}))}"
                 for other in taken:
                     self.reasons[other] = f"{placement.model} needs the cards more; {self.describe(self.owner[other])}"

@@ -48,6 +48,7 @@ def _problems(ledger: Ledger, known: KnownModel) -> Iterator[str]:
     model = known.report.model
     if known.report.problem:
         yield known.report.problem
+    yield from model.absences(ledger.fleet)
     if model.name in ledger.unmet:
         yield f"{model.name}: {ledger.unmet[model.name]}."
     for placement in model.placements:

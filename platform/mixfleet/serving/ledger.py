@@ -13,7 +13,7 @@ from mixfleet.scheduling.capacity import Performance, typical_speed
 from mixfleet.scheduling.fleet import Fleet, Site, fleet_of
 from mixfleet.scheduling.health import Record, degradation
 from mixfleet.scheduling.minimums import Claim
-from mixfleet.scheduling.placement import Placement
+from mixfleet.scheduling.placement import Model, Placement
 from mixfleet.scheduling.reconcile import Running, Step, reconcile
 from mixfleet.scheduling.routes import Endpoint, Load, Route
 from mixfleet.scheduling.scaling import Scaler
@@ -42,6 +42,7 @@ class Ledger:
         self.routes: dict[str, Route] = {}
         self.routes_version = ""
         self._unheard: frozenset[str] = frozenset()
+        self._usable: dict[str, Model] = {}
         self._born = now
         self._by_deployment: dict[Deployment, list[KnownReplica]] = {}
         self._targets: dict[Deployment, int] = {}
@@ -116,7 +117,7 @@ class Ledger:
         self._act(served, now)
         routes = {name: self._route(model, now) for name, model in served.items()}
         unheard = frozenset(
-            app for app, view in roster.apps.items() if app not in roster.models and view.status != "DELETING"
+            app for app, view in roster.apps.items() if app not in roster.models and view.may_be_a_model
         )
         if (routes, unheard) != (self.routes, self._unheard) or not self.routes_version:
             self.routes, self._unheard, self.routes_version = routes, unheard, uuid.uuid4().hex
@@ -168,7 +169,7 @@ class Ledger:
         )
 
     def _size(self, served: Mapping[str, KnownModel], now: float) -> None:
-        needs = []
+        needs, self._usable = [], {}
         before: dict[Placement, int] = {}
         for name, known in served.items():
             model = known.report.model
@@ -179,7 +180,7 @@ class Ledger:
             dead = {p: failure.lasting for p, failure in resting.items() if failure.lasting and not staying[p]}
             lost = {p.entry for p, lasting in dead.items() if lasting == "anywhere"}
             usable = tuple(p for p in model.placements if p not in dead and p.entry not in lost)
-            model = replace(model, placements=usable or tuple(dead))
+            model = self._usable[name] = replace(model, placements=usable or tuple(dead)).on(self.fleet)
             performance = {p: self._performance(known, p) for p in model.placements}
             open = self.open_requests(name).total()
             needs.append(Need(model, known.report.settings, performance, self.waiting(name), open, resting))
@@ -222,7 +223,7 @@ class Ledger:
         serving = {p: [r for r in self.replicas_of(known, p) if r.serving] for p in model.placements}
         formats = tuple(dict.fromkeys(placement.format for placement in model.placements))
         ready = tuple((p, len(replicas)) for p, replicas in serving.items() if replicas)
-        claim = Claim(model, settings.replicas)
+        claim = Claim(self._usable[model.name], settings.replicas)
         return Route(
             model=model.name,
             task=model.placements[0].task,

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from mixfleet.config.serve_file import INGRESS
 from mixfleet.config.settings import Settings
 from mixfleet.errors import Lasting
 from mixfleet.scheduling.health import Measured
@@ -120,4 +121,8 @@ class AppView:
     status: str
     message: str
     running: Mapping[str, int]
-    """Replicas, by deployment."""
+    """Replicas, by deployment. Serve lists none while a build is under way or has failed."""
+
+    @property
+    def may_be_a_model(self) -> bool:
+        return self.status != "DELETING" and (not self.running or INGRESS in self.running)

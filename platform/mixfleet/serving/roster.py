@@ -21,7 +21,7 @@ from mixfleet.serving.reports import (
 # Reports come every second. A busy host may be late with several.
 _REPLICA_SILENCE_S = 12
 _GATEWAY_SILENCE_S = 4
-_INGRESS_SILENCE_S = 60
+_ENDED_KEPT_S = 60
 _LONGEST_REST_S = 300
 _FAILURES_TO_PERSIST = 3
 _FAILURES_FORGOTTEN_S = 600
@@ -150,12 +150,8 @@ class Roster:
         for id in [id for id, replica in self.replicas.items() if now - replica.heard > _REPLICA_SILENCE_S]:
             del self.replicas[id]
         self.gateways = {id: entry for id, entry in self.gateways.items() if now - entry[1] < _GATEWAY_SILENCE_S}
-        self.ended = {id: entry for id, entry in self.ended.items() if now - entry[1] < _INGRESS_SILENCE_S}
-        for app in list(self.models):
-            view = self.apps.get(app)
-            replaced = view and view.running and INGRESS not in view.running
-            if view is None or view.status == "DELETING" or replaced:
-                del self.models[app]
+        self.ended = {id: entry for id, entry in self.ended.items() if now - entry[1] < _ENDED_KEPT_S}
+        self.models = {app: m for app, m in self.models.items() if app in self.apps and self.apps[app].may_be_a_model}
 
     def everyone_has_reported(self) -> bool:
         heard = Counter(replica.report.deployment for replica in self.replicas.values())
