@@ -121,6 +121,24 @@ def test_a_killed_engine_or_replica_is_replaced_and_leaves_no_process(cluster, c
         assert cluster.chat("mortal").ok
 
 
+def test_a_new_version_that_cannot_start_leaves_the_old_one_serving(cluster, checkpoint):
+    entry = {"source": checkpoint("fp8"), "pool": "ada"}
+
+    def version(name, **behaviour):
+        return model_app("rolled", entry, engine=cluster.fake_engine(name, **behaviour), settings={"replicas": 1})
+
+    cluster.deploy(version("good"))
+    old = cluster.replicas("rolled")
+    cluster.deploy(version("bad", gib=1), wait=False)
+    cluster.until_problem("rolled", "on the CPU")
+    assert cluster.chat("rolled").headers["x-mixfleet-replica"] in old
+    cluster.deploy(version("better"), wait=False)
+    cluster.until_status(
+        lambda status: cluster.replicas("rolled", status).keys() - old.keys() and not status["problems"]
+    )
+    assert len(cluster.starts("rolled")) == 3
+
+
 def test_an_engine_that_comes_back_slower_is_shown_as_degraded(cluster, checkpoint):
     cluster.deploy(
         model_app("slow", checkpoint("fp8"), engine=cluster.fake_engine(step_s=0.003), settings={"replicas": 1})

@@ -152,7 +152,9 @@ def test_an_engine_fetches_only_what_the_operator_allows(stack):
     assert not gateway.received
     assert status("https://images.example/a.png") == {200}
     call = {"type": "tool_use", "input": {"url": "https://other.example"}}
-    assert gateway.chat(messages=[{"role": "assistant", "content": [call]}]).ok
+    assert gateway.chat(
+        messages=[{"role": "assistant", "content": [call]}], documents=[{"url": "https://other.example"}]
+    ).ok
     assert gateway.chat(kv_transfer_params={"remote_host": "other.example"}).status_code == 400
 
 

@@ -92,6 +92,7 @@ class Attempt:
                     running.discard((endpoint.id, self.sent))
                     call.trace.stints.append((endpoint.id, self.sent, now))
             teaches = answer.complete and not answer.error and not continuation and call.operation.runs_model
+            teaches = teaches and not call.has_many_answers
             admission.release(ticket, now, outcome_of(answer, now, call.operation.generates) if teaches else None)
 
     def _pass_through(self, data: bytes) -> bool:

@@ -66,6 +66,13 @@ class Call:
         self.trace.attributes["gen_ai.request.stream"] = self.streams
         return routers[name]
 
+    @property
+    def has_many_answers(self) -> bool:
+        """Its token count is then a sum, which says nothing of speed."""
+        prompt = self.body.get("prompt")
+        batch = isinstance(prompt, list) and len(prompt) > 1 and type(prompt[0]) is not int
+        return batch or self.body.get("n") not in (None, 1)
+
     def note_sent(self, events: bytes) -> None:
         if self.keeps_stream:
             self.sent += events

@@ -82,7 +82,7 @@ class Dispatcher:
         finally:
             trace.end = attempt.ended if attempt else time.monotonic()
             if attempt and failures:
-                add_totals(trace, attempt.answer, failures.continuation)
+                add_totals(trace, attempt.answer, failures.continuation, call.has_many_answers)
             if result == "good" and not limits.met_by(trace.first_token_s or 0, trace.token_s or 0):
                 result = "late"
             self._record(call, result)

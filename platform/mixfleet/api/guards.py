@@ -47,22 +47,22 @@ def salted(salt: str, value: object) -> str:
 
 
 def _media_in(body: Json) -> Iterator[tuple[Json, str]]:
-    stack: list[Any] = [value for key, value in body.items() if type(value) is not str and key not in _NOT_CONTENT]
+    """`url` and `path` name media only in a typed part or under a media field. Elsewhere they are the user's data."""
+    stack: list[tuple[Any, bool]] = [
+        (v, False) for key, v in body.items() if type(v) is not str and key not in _NOT_CONTENT
+    ]
     while stack:
-        value = stack.pop()
+        value, under_media = stack.pop()
         if isinstance(value, list | tuple):
-            stack += [item for item in value if type(item) is not int and type(item) is not str]
+            stack += [(item, under_media) for item in value if type(item) is not int and type(item) is not str]
         elif isinstance(value, dict):
             for key, item in value.items():
-                if key in _MEDIA and item:
+                if key in _MEDIA and item and (under_media or "type" in value or key not in ("url", "path")):
                     yield value, key
                 # A tool call's arguments are the model's own text, whatever their names.
-                if (
-                    type(item) is not str
-                    and key not in _NOT_FETCHED
-                    and not (key == "input" and value.get("type") == "tool_use")
-                ):
-                    stack.append(item)
+                arguments = key in _NOT_FETCHED or (key == "input" and value.get("type") == "tool_use")
+                if type(item) is not str and not arguments:
+                    stack.append((item, key in _MEDIA))
 
 
 def _check_reference(reference: str, route: Route) -> None:

@@ -64,14 +64,14 @@ def add_engine_stages(trace: Trace, answer: Answer, sent: float, end: float, gen
         trace.first_token_s = trace.attributes["gen_ai.response.time_to_first_chunk"] = first_token - trace.start
 
 
-def add_totals(trace: Trace, answer: Answer, continuation: Continuation | None) -> None:
+def add_totals(trace: Trace, answer: Answer, continuation: Continuation | None, many: bool) -> None:
     """A stream that was cut off has no usage, so its chunks are counted, each of which has a token or more."""
     prompt, output, cached = answer.prompt_tokens, answer.output_tokens, answer.cached_tokens
     if output is None and answer.chunks:
         output, trace.attributes["mixfleet.usage.partial"] = answer.chunks, True
     if continuation:
         prompt, output, cached = continuation.prompt_tokens, continuation.earlier_tokens + (output or 0), None
-    if trace.first_token_s is not None and output and output > 1:
+    if trace.first_token_s is not None and output and output > 1 and not many:
         trace.token_s = (trace.end - trace.start - trace.first_token_s) / (output - 1)
     trace.attributes |= answer.facts
     for name, count in (("input_tokens", prompt), ("output_tokens", output), ("cache_read.input_tokens", cached)):

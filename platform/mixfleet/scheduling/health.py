@@ -12,6 +12,8 @@ from mixfleet.scheduling.speed import Speed
 
 SAMPLES_TO_JUDGE = 12
 _DEGRADED = 1.8
+_ALONE = 1.5
+_JITTER_S = 0.002
 # The first guess already allows for ordinary losses, and a small model is bound by neither figure.
 _BELOW_DATA_SHEET = 4
 _LEAST_STEP_S = 0.02
@@ -23,6 +25,12 @@ class Measured:
     samples: int
     load: tuple[float, float, float]
     """The context, requests and prompt tokens of its usual step. Its speed is known best there."""
+
+    @property
+    def telling(self) -> bool:
+        """Where no tokens are written, time in the engine's queue cannot be told from time at work."""
+        context, requests, _ = self.load
+        return self.samples >= SAMPLES_TO_JUDGE and (context > 0 or requests < _ALONE)
 
     @property
     def token_s(self) -> float:
@@ -41,13 +49,13 @@ class Record:
 def slowdown(measured: Measured, reference: Measured) -> float:
     """Each is trusted only near its own load, so it takes both to call one slower."""
     return min(
-        measured.speed.token_s(*load) / max(reference.speed.token_s(*load), 1e-9)
+        measured.speed.token_s(*load) / max(reference.speed.token_s(*load), _JITTER_S)
         for load in (measured.load, reference.load)
     )
 
 
 def degradation(now: Record, twins: Sequence[Measured], record: Record | None) -> str | None:
-    if now.measured.samples < SAMPLES_TO_JUDGE:
+    if not now.measured.telling:
         return None
     if record and (factor := slowdown(now.measured, record.measured)) > _DEGRADED:
         changes = [
@@ -56,7 +64,7 @@ def degradation(now: Record, twins: Sequence[Measured], record: Record | None) -
             if record.setup.get(what) != value
         ]
         return f"{factor:.1f} times slower than on record; {' and '.join(changes) or 'driver and engine are the same'}"
-    factors = [slowdown(now.measured, twin) for twin in twins if twin.samples >= SAMPLES_TO_JUDGE]
+    factors = [slowdown(now.measured, twin) for twin in twins if twin.telling]
     if factors and (factor := median(factors)) > _DEGRADED:
         return f"{factor:.1f} times slower than its twins"
     return None
@@ -64,6 +72,6 @@ def degradation(now: Record, twins: Sequence[Measured], record: Record | None) -
 
 def below_data_sheet(measured: Measured, guess: Speed) -> str | None:
     factor = measured.token_s / max(guess.token_s(*measured.load), 1e-9)
-    if measured.samples >= SAMPLES_TO_JUDGE and factor > _BELOW_DATA_SHEET and measured.token_s > _LEAST_STEP_S:
+    if measured.telling and factor > _BELOW_DATA_SHEET and measured.token_s > _LEAST_STEP_S:
         return f"a token takes {1000 * measured.token_s:.0f} ms, {factor:.0f} times what the data sheet suggests"
     return None

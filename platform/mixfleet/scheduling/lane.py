@@ -156,6 +156,7 @@ class Lane:
             elif not self._decode.samples:
                 # It writes no tokens, so all that it does is read.
                 self.speed = replace(self.speed, prefill=self.read_s)
+                self._usual[1].add(requests)
                 self._usual[2].add(own)
 
     def _learn_step(self, load: tuple[float, float, float], seconds: float, weight: float) -> None:

@@ -69,7 +69,11 @@ class Ledger:
         self.roster.hear_replica(report, now)
         replica, model = self.roster.replicas.get(report.id), self.roster.models.get(report.deployment[0])
         failure = model.resting(report.deployment[1], now) if model and model.report.version == report.version else None
-        return Orders(bool(replica and replica.told_to_stop), failure.reason if failure else None)
+        return Orders(
+            bool(replica and replica.told_to_stop),
+            bool(failure and not failure.lasting),
+            failure.reason if failure and failure.lasting else None,
+        )
 
     def hear_gateway(self, report: GatewayReport, now: float) -> None:
         self.roster.hear_gateway(report, now)

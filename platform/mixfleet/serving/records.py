@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from mixfleet.scheduling.health import SAMPLES_TO_JUDGE, Record, slowdown
+from mixfleet.scheduling.health import Record, slowdown
 from mixfleet.scheduling.placement import Placement
 from mixfleet.state import write_whole
 
@@ -51,7 +51,7 @@ class Records:
     def offer(self, placement: Placement, new: Record) -> None:
         """A settled record gives way only to a faster or an equal one, so that it cannot creep."""
         old = self.get(placement)
-        if new.measured.samples < SAMPLES_TO_JUDGE:
+        if not new.measured.telling:
             return
         if old is not None:
             refines = 2 * old.measured.samples <= min(new.measured.samples, 2 * _SAMPLES_TO_SETTLE)

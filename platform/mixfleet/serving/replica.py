@@ -56,16 +56,20 @@ class Replica:
             cards,
             placement.gpus,
         )
-        refusal = (await self._tell()).refusal
+        orders = await self._tell()
+        while orders.wait:
+            await asyncio.sleep(_REPORT_S)
+            orders = await self._tell()
         self._tasks = [asyncio.create_task(self._keep_reporting())]
         try:
-            if refusal:
-                raise StartError(refusal)
+            if orders.refusal:
+                raise StartError(orders.refusal)
             relay = await self._start()
-        except StartError as error:
-            await self._fail("" if refusal or self._leaving else str(error), error.lasting)
+        except Exception as error:
+            reason, lasting = (str(error), error.lasting) if isinstance(error, StartError) else (repr(error), None)
+            await self._fail("" if orders.refusal or self._leaving else reason, lasting)
             await asyncio.sleep(_LINGER_S)
-            raise StartError(f"{placement.model}: {error}.") from None
+            raise StartError(f"{placement.model}: {reason}.") from None
         self._tasks.append(asyncio.create_task(self._watch(relay)))
 
     async def __del__(self) -> None:

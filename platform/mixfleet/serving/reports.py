@@ -48,8 +48,10 @@ class ReplicaReport:
 @dataclass(frozen=True)
 class Orders:
     stop: bool = False
+    wait: bool = False
+    """Its placement is backing off."""
     refusal: str | None = None
-    """Why it may not start an engine now."""
+    """Why it may not start an engine at all."""
 
 
 @dataclass(frozen=True)
