@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 from mixfleet.api.answers import Answer
 from mixfleet.api.dialects import ANTHROPIC, OPENAI, RESPONSES, event
+from mixfleet.api.forms import read_form
 from mixfleet.api.operations import BY_PATH
 from mixfleet.api.upstream import ConnectionLost
 from mixfleet.engines.simulated.text import token
@@ -37,6 +38,21 @@ def test_unknown_fields_and_images_reach_the_engine_unchanged(stack):
     fields = {"messages": [{"role": "user", "content": [image]}], "tools": TOOLS, "brand_new": {"é": [1.5, None]}}
     assert gateway.chat(model="chat:FP8", **fields).ok
     assert gateway.received[0][2] == {"model": "chat", "max_tokens": 4, **fields}
+
+
+def test_a_sound_file_and_its_form_reach_the_engine_unchanged(stack):
+    gateway, sound = stack(), bytes(range(256)) * 5000 + b"\r\n--"
+    client = openai.OpenAI(base_url=f"{gateway.url}/v1", api_key="none")
+    client.audio.transcriptions.create(
+        model="speech:fp8", file=("é.wav", sound), timestamp_granularities=["word", "segment"]
+    )
+    ((_, headers, raw),) = gateway.received
+    assert sound in raw
+    assert read_form(raw, headers[b"content-type"]) == {
+        "model": "speech",
+        "file": ("é.wav", sound),
+        "timestamp_granularities[]": ["word", "segment"],
+    }
 
 
 def test_a_client_gets_usage_only_if_it_asks_and_never_the_engines_timings(stack):
