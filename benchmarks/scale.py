@@ -93,9 +93,8 @@ def main(data):
             "--trace",
             data / "traces/azure-conversation.csv",
         )
-        for rate in (10, 50, 75):
-            seconds = command_s(*simulate, "--requests", 100_000, "--rate", rate)
-            print(f"simulate, 100,000 requests at {rate}/s: {seconds:.0f} s")
+        seconds = command_s(*simulate, "--requests", 100_000, "--rate", 50)
+        print(f"simulate, 100,000 requests at 50/s: {seconds:.0f} s")
 
 
 if __name__ == "__main__":

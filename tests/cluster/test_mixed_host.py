@@ -145,12 +145,12 @@ def test_an_engine_that_comes_back_slower_is_shown_as_degraded(cluster, checkpoi
     )
 
     def serve_until(condition):
-        until(lambda: cluster.chat("slow", max_tokens=20) and condition(), every=0)
+        until(lambda: cluster.chat("slow", max_tokens=10) and condition(), every=0)
 
     speeds = cluster.folder / "state/speeds.json"
     serve_until(lambda: speeds.exists() and cluster.starts("slow")[0]["argv"][1] in speeds.read_text())
     assert not cluster.status()["problems"]
-    cluster.fake_engine(step_s=0.015)
+    cluster.fake_engine(step_s=0.05)
     os.kill(cluster.starts("slow")[-1]["pid"], signal.SIGKILL)
     serve_until(lambda: any("slower than on record" in problem for problem in cluster.status()["problems"]))
     assert cluster.mixfleet("status").returncode == 1

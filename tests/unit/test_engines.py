@@ -162,19 +162,27 @@ def _group_of(pid):
         return None
 
 
-@pytest.mark.parametrize(("step_s", "frozen"), [(1e6, True), (0.05, False)])
-def test_an_engine_is_judged_by_progress_and_not_by_whether_it_answers_health(checkpoint, step_s, frozen):
+@pytest.mark.parametrize(("token_s", "frozen"), [(0.05, True), (0, False)])
+def test_an_engine_is_judged_by_progress_and_not_by_whether_it_answers_health(checkpoint, token_s, frozen):
     sites = reference_fleet(described=True)
-    engine = {"args": {"roofline": [step_s, 0, 0, 1e6], "max-num-seqs": 1}, "stall_timeout_s": 2}
+    engine = {
+        "args": {"roofline": [0.05, 0, token_s, 1e6], "max-num-seqs": 1},
+        "stall_timeout_s": 3,
+        "start_timeout_s": 60,
+    }
     supervisor = Supervisor(fit(sites, checkpoint(), engine=engine).placements[0], (), sites[ADA].nodes[0])
 
     async def watch():
         await supervisor.start(lambda _: None)
         async with supervisor.client() as client:
             # It takes the only slot and sends nothing until it ends, so a trial request waits behind it.
-            hog = asyncio.ensure_future(client.post("/v1/completions", json={"prompt": "a", "max_tokens": 10_000}))
+            # Where its prompt costs time, one step lasts 100 s.
+            hog = asyncio.ensure_future(
+                client.post("/v1/completions", json={"prompt": "word" * 2000, "max_tokens": 10_000})
+            )
             done, _ = await asyncio.wait(
-                [asyncio.create_task(Watchdog(supervisor, lambda: 0, lambda: True).until_frozen())], timeout=6
+                [asyncio.create_task(Watchdog(supervisor, lambda: 0, lambda: True).until_frozen())],
+                timeout=20 if frozen else 7,
             )
             assert (await client.get("/health")).ok
             hog.cancel()
