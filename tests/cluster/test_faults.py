@@ -87,7 +87,10 @@ def test_no_request_is_lost_to_a_fault_and_nothing_leaks(run):
 
     def engines():
         found = processes(cluster, "simulated.server")
-        folders.update(Path(p.cmdline()[p.cmdline().index("--uds") + 1]).parent for p in found)
+        for process in found:
+            with contextlib.suppress(psutil.NoSuchProcess, ValueError):  # It may have died since it was listed.
+                command = process.cmdline()
+                folders.add(Path(command[command.index("--uds") + 1]).parent)
         return found
 
     def recover(keeping):
