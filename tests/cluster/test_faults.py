@@ -107,8 +107,8 @@ def test_no_request_is_lost_to_a_fault_and_nothing_leaks(run):
             "engine": lambda: source.choice(engines()).kill(),
             "replica": lambda: source.choice(engines()).parent().kill(),
             "frozen": lambda: source.choice(engines()).send_signal(signal.SIGSTOP),
-            "planner": lambda: processes(cluster, "ray::Planner")[0].kill(),
-            "controller": lambda: processes(cluster, "ray::ServeController")[0].kill(),
+            "planner": lambda: until(lambda: processes(cluster, "ray::Planner"))[0].kill(),
+            "controller": lambda: until(lambda: processes(cluster, "ray::ServeController"))[0].kill(),
             "redeploy": lambda round=round: cluster.deploy(app(8192 + round), wait=False),
         }
         for name in source.sample(list(faults), len(faults)):
