@@ -14,9 +14,8 @@ from statistics import median
 
 import requests
 import running
-import uvloop
 
-from mixfleet.bench.load import Shot, fire, session
+from mixfleet.bench.load import Shot
 from mixfleet.bench.prompts import made_up
 from mixfleet.bench.workload import Arrival
 from mixfleet.checkpoints.checkpoint import read_checkpoint
@@ -34,11 +33,7 @@ def forecasts(url):
         for p in made_up(arrivals)
     ]
 
-    async def go():
-        async with session(url) as client:
-            await fire(client, shots)
-
-    uvloop.run(go())
+    running.send(url, shots)
     time.sleep(1)
     traces = requests.get(f"{url}/traces?limit={len(shots)}", timeout=30).json()["traces"][::-1]
     print(f"{'requests':<10}{'':<13}{'forecast ms':>13}{'observed ms':>13}{'median error':>14}")

@@ -14,9 +14,8 @@ from pathlib import Path
 import reference
 import requests
 import running
-import uvloop
 
-from mixfleet.bench.load import Shot, fire, session
+from mixfleet.bench.load import Shot
 from mixfleet.bench.prompts import made_up
 from mixfleet.bench.simulator import Simulation
 from mixfleet.bench.workload import at_rate
@@ -60,11 +59,8 @@ def live_share(url, arrivals):
         for a, p in zip(arrivals, made_up(arrivals), strict=True)
     ]
 
-    async def go():
-        async with session(url) as client:
-            return await fire(client, shots)
-
-    return sum(not s.error and LIMITS.met_by(s.first_token_s, s.token_s or 0) for s in uvloop.run(go())) / len(shots)
+    samples = running.send(url, shots)
+    return sum(not s.error and LIMITS.met_by(s.first_token_s, s.token_s or 0) for s in samples) / len(shots)
 
 
 def fitted(data, name):

@@ -17,10 +17,9 @@ from statistics import median
 
 import psutil
 import running
-import uvloop
 from serve_baseline import tuned_serve
 
-from mixfleet.bench.load import Shot, fire, session
+from mixfleet.bench.load import Shot
 
 AT_ONCE, PACED = [0, 0, 0, 1e9], [0.02, 0, 0, 1e9]
 REQUESTS, STREAMS, TOKENS, REPEATS = 4000, 128, 150, 3
@@ -49,11 +48,7 @@ asyncio.run(main(serve.get_app_handle("chat")))
 
 
 def send(url, shots, concurrency):
-    async def go():
-        async with session(url) as client:
-            return await fire(client, shots, concurrency)
-
-    samples = uvloop.run(go())
+    samples = running.send(url, shots, concurrency)
     assert not [sample.error for sample in samples if sample.error][:1], samples[0]
     return samples
 

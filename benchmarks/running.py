@@ -12,8 +12,10 @@ from pathlib import Path
 
 import psutil
 import requests
+import uvloop
 import yaml
 
+from mixfleet.bench.load import fire, session
 from mixfleet.engines.process import Process, free_port
 from mixfleet.engines.simulated.engine import COMMAND
 
@@ -78,6 +80,14 @@ def mixfleet(apps, hosts=None):
             for app in apps:
                 wait_for(f"http://127.0.0.1:{port}/ready/{app['name']}")
             yield f"http://127.0.0.1:{port}", up.pid, env
+
+
+def send(url, shots, concurrency=None):
+    async def go():
+        async with session(url) as client:
+            return await fire(client, shots, concurrency)
+
+    return uvloop.run(go())
 
 
 def client_environment(env):

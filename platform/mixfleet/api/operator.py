@@ -11,7 +11,7 @@ from fastapi import Query as Parameter
 
 from mixfleet.status import FleetStatus
 from mixfleet.telemetry.store import RECENT, Query
-from mixfleet.telemetry.usage import Column
+from mixfleet.telemetry.usage import COLUMNS, Column
 
 AskPlanner = Callable[..., Awaitable[Any]]
 
@@ -48,7 +48,7 @@ def operator_routes(ask_planner: AskPlanner) -> APIRouter:
         by: Annotated[list[Column] | None, Parameter()] = None, since: date = date.min, until: date = date.max
     ) -> Response:
         """Requests, tokens and energy by key, model, pool and day. Needs an admin key."""
-        return _json(await ask_planner("usage", by or ["day", "key", "model", "pool"], since, until))
+        return _json(await ask_planner("usage", by or list(COLUMNS), since, until))
 
     return routes
 

@@ -18,8 +18,6 @@ from mixfleet.errors import ConfigError, MixfleetError
 from mixfleet.hardware.pools import nodes_of
 from mixfleet.state import state_dir
 
-_DASHBOARD_PORT = 8265
-
 
 def node(
     head: Annotated[bool, typer.Option("--head", help="Make this host the head.")] = False,
@@ -46,7 +44,7 @@ def node(
             raise ConfigError(f"This host lacks the cluster's token. Copy the head's to {token}.")
     else:
         _check_free(port, "--port")
-        _check_free(_DASHBOARD_PORT, "")
+        _check_free(ClusterSpec.dashboard_port, "")
         if not token.exists():
             new_token(token)
     nodes = nodes_of(usable_host())

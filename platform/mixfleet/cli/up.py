@@ -23,6 +23,7 @@ from mixfleet.hardware.fleet_file import read_fleet_file
 from mixfleet.hardware.pools import Node, nodes_of
 from mixfleet.scheduling.fleet import fleet_of
 from mixfleet.scheduling.plan import make_plan
+from mixfleet.scheduling.support import BF16_SM
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _MOST_REHEARSED_NODES = 32
@@ -69,7 +70,7 @@ def _one_model(source: str | None, nodes: list[Node]) -> ServeFile:
         "pool": "cpu" if all(n.pool.is_cpu for n in nodes) else None,
     }
     # The default model is stored as BF16, and is small enough to be safe in FP16 on a Turing card.
-    only_turing = not source and all(node.pool.sm < 80 for node in nodes) and not checkpoint["pool"]
+    only_turing = not source and all(node.pool.sm < BF16_SM for node in nodes) and not checkpoint["pool"]
     args = {"name": "chat", "checkpoints": [checkpoint], "allow_fallback": only_turing}
     app = {"name": "chat", "route_prefix": None, "import_path": MODEL, "args": args}
     return parse_serve_file({"applications": [app]}, "--model")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from mixfleet.checkpoints.adapter import Adapter
 from mixfleet.checkpoints.checkpoint import Checkpoint
+from mixfleet.checkpoints.formats import BITS
 from mixfleet.config.model import CheckpointArgs, EngineArgs, EngineKind, ModelArgs, Task
 from mixfleet.errors import ConfigError, suggest
 from mixfleet.hardware.catalog import GENERATIONS
@@ -14,13 +15,18 @@ from mixfleet.hardware.pools import Pool, known_pools
 from mixfleet.scheduling.fleet import Fleet, Site
 from mixfleet.scheduling.memory import GIB, Layout, splits
 from mixfleet.scheduling.placement import Model, Placement, Rejection
-from mixfleet.scheduling.support import BF16_SM, FP4_SM, support
+from mixfleet.scheduling.support import BF16_SM, FP4_SM, FP8_SM, OLDEST_VLLM_SM, support
 
 # With no `context`, cards are counted for this much, and the model then gets all that they hold.
 LEAST_DEFAULT_CONTEXT = 8192
 _CARDS_IN_AN_ABSENT_HOST = 8
 # vLLM keeps these in 32 bits on a card with no BF16, as they overflow FP16.
 _NO_FP16 = ("gemma2", "gemma3", "gemma3_text", "glm4", "shieldgemma2")
+_SMALLER_FORMATS = (
+    ("An FP8", "fp8", FP8_SM),
+    ("An NVFP4", "nvfp4", FP4_SM),
+    ("A 4-bit AWQ or GPTQ", "int4", OLDEST_VLLM_SM),
+)
 
 
 class _Unfit(Exception):
@@ -86,7 +92,7 @@ def _fit(args: ModelArgs, entries: list[_Entry], fleet: Fleet, task: Task, conte
                 if verdict.level == "refused":
                     raise _Unfit(verdict.reason)
                 if verdict.level == "fallback" and not args.allow_fallback:
-                    other = "an FP8" if site.pool.sm >= 89 else "a 16-bit" if site.pool.sm >= 80 else "an FP16"
+                    other = "an FP8" if site.pool.sm >= FP8_SM else "a 16-bit" if site.pool.sm >= BF16_SM else "an FP16"
                     raise _Unfit(f"{verdict.reason}. Add {other} checkpoint, or set allow_fallback")
                 layout = _layout(entry, site, context)
             except _Unfit as reason:
@@ -236,8 +242,8 @@ def _what_would_fit(model: str, entry: _Entry, context: int) -> list[str]:
             f"{model}: {checkpoint.source} ({math.ceil(needed / GIB)} GiB) would fit only across hosts or unlike "
             "cards, and a replica stays on one kind of card in one host."
         )
-    for name, bits, sm in (("An FP8", 8, 89), ("An NVFP4", 4.5, FP4_SM), ("A 4-bit AWQ or GPTQ", 4.25, 75)):
-        size = int(checkpoint.parameters * bits / 8 * 1.05)
+    for name, weights, sm in _SMALLER_FORMATS:
+        size = int(checkpoint.parameters * BITS[weights] / 8 * 1.05)
         for layout in widest:
             if layout.pool.sm >= sm and replace(layout, weight_bytes=size).holds(context):
                 return [

@@ -34,6 +34,11 @@ class Layout:
         return max(1, int(self.gpus))
 
     @property
+    def cache_bytes_per_token(self) -> float:
+        """Over all its cards, in the cache's own number format."""
+        return self.checkpoint.cache.bytes_per_token * self.cache_element_bytes / 2
+
+    @property
     def usable_bytes(self) -> float:
         """On each card."""
         return (self.pool.memory_mib * 2**20 - _HIDDEN_FROM_CUDA) * min(self.gpus, 1) * (1 - _HEADROOM)

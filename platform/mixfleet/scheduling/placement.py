@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from mixfleet.checkpoints.adapter import Adapter
 from mixfleet.checkpoints.checkpoint import Checkpoint
@@ -92,7 +93,7 @@ class Model:
     rejected: tuple[Rejection, ...]
     warnings: tuple[str, ...]
 
-    @property
+    @cached_property
     def entries(self) -> list[list[Placement]]:
         indices = sorted({placement.entry for placement in self.placements})
         return [[p for p in self.placements if p.entry == index] for index in indices]

@@ -41,12 +41,8 @@ class _Host:
         used: Counter[str] = Counter()
         for replica in replicas:
             used.update(dict.fromkeys(replica.cards, units(min(replica.gpus, 1))))
-        self._whole = size - len(used)
+        self.free = size - len(used)
         self._parts = [CARD - taken for taken in used.values()]
-
-    @property
-    def free(self) -> int:
-        return self._whole
 
     def take(self, gpus: float) -> bool:
         size = units(gpus)
@@ -55,9 +51,9 @@ class _Host:
                 self._parts[index] -= size
                 return True
         cards = -(-size // CARD)
-        if self._whole < cards:
+        if self.free < cards:
             return False
-        self._whole -= cards
+        self.free -= cards
         self._parts.append(cards * CARD - size)
         return True
 

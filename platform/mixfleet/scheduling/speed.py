@@ -1,7 +1,7 @@
 """A replica's speed, learned from the requests that it serves."""
 
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 from mixfleet.scheduling.placement import Placement
 
@@ -27,17 +27,13 @@ class Speed:
     def token_s(self, context: float, requests: float, prefilled: float = 0) -> float:
         return self.step + self.context * context + self.request * requests + self.prefill * prefilled
 
-    def scaled(self, factor: float) -> "Speed":
-        return Speed(*(factor * value for value in astuple(self)))
-
 
 def data_sheet_speed(placement: Placement) -> Speed:
     """Each step reads the weights and the cache once, and does two operations per parameter and token."""
     checkpoint, layout = placement.checkpoint, placement.layout
     bandwidth = _GUESSED_EFFICIENCY * placement.peak_bandwidth
     compute = 2 * checkpoint.active_parameters / (_GUESSED_EFFICIENCY * placement.peak_flops)
-    cache = checkpoint.cache.bytes_per_token * layout.cache_element_bytes / 2
-    return Speed(layout.weight_bytes / bandwidth, cache / bandwidth, compute, compute)
+    return Speed(layout.weight_bytes / bandwidth, layout.cache_bytes_per_token / bandwidth, compute, compute)
 
 
 class Regression:

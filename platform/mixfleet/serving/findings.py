@@ -55,7 +55,7 @@ def _problems(ledger: Ledger, known: KnownModel) -> Iterator[str]:
         replicas = ledger.replicas_of(known, placement)
         current = sum(r.serving and r.report.version == known.report.version for r in replicas)
         failure = known.failures.get(placement.name)
-        if failure and (failure.lasting or current < ledger.wanted.get((known.report.app, placement.name), 0)):
+        if failure and (failure.lasting or current < ledger.wanted_of(known, placement)):
             yield f"{model.name}: {placement.name} failed on {ledger.host_of(failure.node)}: {failure.reason}."
         for replica in replicas:
             if reason := replica.fault:

@@ -65,6 +65,9 @@ class Ledger:
     def replicas_of(self, model: KnownModel, placement: Placement) -> list[KnownReplica]:
         return self._by_deployment.get((model.report.app, placement.name), [])
 
+    def wanted_of(self, model: KnownModel, placement: Placement) -> int:
+        return self.wanted.get((model.report.app, placement.name), 0)
+
     def orders_for(self, report: ReplicaReport, now: float) -> Orders:
         self.roster.hear_replica(report, now)
         replica, model = self.roster.replicas.get(report.id), self.roster.models.get(report.deployment[0])

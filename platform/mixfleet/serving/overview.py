@@ -93,9 +93,7 @@ def _model(ledger: Ledger, known: KnownModel, traffic: TrafficStatus, now: float
     placements = []
     for entry in model.entries:
         active = [
-            p
-            for p in entry
-            if ledger.wanted.get((known.report.app, p.name)) or ledger.replicas_of(known, p) or p.name in known.failures
+            p for p in entry if ledger.wanted_of(known, p) or ledger.replicas_of(known, p) or p.name in known.failures
         ]
         for placement in active or entry[:1]:
             replicas = ledger.replicas_of(known, placement)
@@ -108,7 +106,7 @@ def _model(ledger: Ledger, known: KnownModel, traffic: TrafficStatus, now: float
                     gpus=placement.gpus,
                     engine=placement.engine,
                     support=placement.support.level,
-                    wanted=ledger.wanted.get((known.report.app, placement.name), 0),
+                    wanted=ledger.wanted_of(known, placement),
                     ready=sum(replica.serving for replica in replicas),
                     pending=_pending(ledger, known, placement, now),
                     failing=bool((failure := known.failures.get(placement.name)) and failure.persistent),
@@ -154,6 +152,6 @@ def _pending(ledger: Ledger, known: KnownModel, placement: Placement, now: float
     replicas = [replica for replica in ledger.replicas_of(known, placement) if not replica.leaving]
     if any(replica.report.version != known.report.version for replica in replicas):
         return "its engines are being replaced, one at a time"
-    if len(replicas) < ledger.wanted.get((known.report.app, placement.name), 0):
+    if len(replicas) < ledger.wanted_of(known, placement):
         return ledger.step.waiting.get(placement, "waiting for Serve to start a replica")
     return None

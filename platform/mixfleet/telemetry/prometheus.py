@@ -12,6 +12,7 @@ from prometheus_client.registry import Collector
 from mixfleet.telemetry.metrics import BOUNDS_S, Metric
 
 _SUFFIXES = {"s": "_seconds", "J": "_joules", "W": "_watts", "By": "_bytes", "Cel": "_celsius", "1": "_ratio", "": ""}
+_BOUNDS = [*map(str, map(float, BOUNDS_S)), "+Inf"]
 
 
 @dataclass
@@ -24,8 +25,7 @@ class _Snapshot(Collector):
             if metric.kind == "histogram":
                 histogram = HistogramMetricFamily(name, metric.description, labels=metric.labels)
                 for labels, (*counts, total) in metric.values.items():
-                    bounds = [*map(str, map(float, BOUNDS_S)), "+Inf"]
-                    histogram.add_metric(labels, list(zip(bounds, accumulate(counts), strict=True)), total)
+                    histogram.add_metric(labels, list(zip(_BOUNDS, accumulate(counts), strict=True)), total)
                 yield histogram
             else:
                 kind = CounterMetricFamily if metric.kind == "counter" else GaugeMetricFamily

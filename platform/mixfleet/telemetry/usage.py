@@ -4,12 +4,13 @@ import sqlite3
 from collections.abc import Mapping, Sequence
 from datetime import date, timedelta
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from mixfleet.errors import ConfigError
 from mixfleet.telemetry.outbox import Batch, UsageKey
 
 Column = Literal["day", "key", "model", "pool"]
+COLUMNS: tuple[Column, ...] = get_args(Column)
 
 FORMAT_VERSION = 1
 EPOCH = date(1970, 1, 1)
@@ -68,7 +69,7 @@ class Usage:
     def report(self, by: Sequence[Column], since: date, until: date) -> dict[str, list[dict[str, Any]]]:
         days = ((since - EPOCH).days, (until - EPOCH).days)
         return {
-            "usage": self._sum("usage", [c for c in ("day", "key", "model", "pool") if c in by], _SUMS, days),
+            "usage": self._sum("usage", [c for c in COLUMNS if c in by], _SUMS, days),
             "idle": self._sum("idle", [c for c in ("day", "pool") if c in by], ("joules",), days),
         }
 

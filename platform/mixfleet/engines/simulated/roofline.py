@@ -23,7 +23,7 @@ class Roofline:
 
 def roofline(placement: Placement, speed: float = 1) -> Roofline:
     layout = placement.layout
-    per_token = placement.checkpoint.cache.bytes_per_token * layout.cache_element_bytes / 2
+    per_token = layout.cache_bytes_per_token
     bandwidth = _BANDWIDTH_USED * placement.peak_bandwidth
     memory = placement.pool.memory_mib * 2**20 * placement.gpus or _CPU_MEMORY_BYTES
     room = (memory - layout.weight_bytes - _RESERVED_BYTES) / max(per_token, 1)
