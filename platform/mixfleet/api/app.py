@@ -56,6 +56,8 @@ def create_app(dispatcher: Dispatcher, access: Access, ask_planner: AskPlanner) 
         """200 while this gateway runs. Needs no key."""
         return {"status": "ok"}
 
+    # KubeRay asks here, as it would ask Serve's proxy, before it adds the head pod to its Service.
+    @api.get("/-/healthz", include_in_schema=False)
     @api.get("/ready")
     async def ready() -> dict[str, str]:
         """200 once this gateway can route, whatever state the models are in. Needs no key."""
