@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mixfleet.bench.workload import read_trace
 from mixfleet.checkpoints.checkpoint import read_checkpoint
-from mixfleet.cli.plan import described_fleet
+from mixfleet.cli.claims import described_fleet
 from mixfleet.config.model import ModelArgs
 from mixfleet.config.settings import Settings
 from mixfleet.scheduling.fit import fit_model

@@ -77,6 +77,8 @@ def tuned_serve():
             keeper,
         ):
             applications = [{"name": "baseline", "import_path": "serve_baseline:app"}]
-            ServeApi(record).deploy({"http_options": {"host": "127.0.0.1", "port": port}, "applications": applications})
+            ServeApi(record.environment).deploy(
+                {"http_options": {"host": "127.0.0.1", "port": port}, "applications": applications}
+            )
             wait_for(f"http://127.0.0.1:{port}/v1/chat/completions", {"model": "chat"})
             yield f"http://127.0.0.1:{port}", keeper.pid

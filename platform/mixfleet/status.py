@@ -1,6 +1,7 @@
-"""The document behind `mixfleet status` and GET /status."""
+"""The documents in which a live fleet describes itself."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from mixfleet.config.model import Task
 from mixfleet.hardware.pools import Node
@@ -85,6 +86,8 @@ class ModelStatus:
     placements: list[PlacementStatus]
     traffic: TrafficStatus
     adapters: list[str]
+    pools: list[str]
+    """Those that it may use."""
 
 
 @dataclass(frozen=True)
@@ -98,12 +101,48 @@ class DecisionStatus:
 
 
 @dataclass(frozen=True)
+class HostStatus:
+    name: str
+    state: Literal["up", "draining", "drained", "away"]
+    driver: str | None
+    replicas: int
+    gateway: bool
+
+
+@dataclass(frozen=True)
+class DownloadStatus:
+    source: str
+    host: str
+    bytes_done: int
+    bytes: int
+    done: bool
+    failure: str | None
+
+    def __str__(self) -> str:
+        progress = f"{self.bytes_done / 1e9:.2f} of {self.bytes / 1e9:.2f} GB" if self.bytes else "under way"
+        return f"{self.host}: " + (self.failure or f"{self.source}: {'done' if self.done else progress}")
+
+
+@dataclass(frozen=True)
+class HostWork:
+    """How far a host is with a drain, or with a change of its engine."""
+
+    left: list[str]
+    findings: list[str]
+
+
+@dataclass(frozen=True)
 class FleetStatus:
     nodes: list[Node]
+    hosts: list[HostStatus]
+    downloads: list[DownloadStatus]
+    """Those under way, and those that have failed."""
     pools: list[PoolStatus]
     models: list[ModelStatus]
     deploying: list[str]
     """Applications that Serve is still building."""
+    updating: list[str]
+    """Those that serve, and that it is changing."""
     decisions: list[DecisionStatus]
     problems: list[str]
     warnings: list[str]

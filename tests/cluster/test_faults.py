@@ -1,58 +1,23 @@
 """A seeded run of faults under steady traffic. MIXFLEET_TEST_FAULT_ROUNDS makes it longer."""
 
-import asyncio
 import contextlib
 import os
 import random
 import signal
-import threading
-from collections import Counter
 from pathlib import Path
 
 import psutil
 import pytest
 
-from mixfleet.bench.load import Shot, fire, session
-from mixfleet.engines.simulated.text import token
 from support.cluster import Cluster, alive
 from support.commands import until
 from support.models import ADA, model_app
+from support.traffic import Traffic
 
 ROUNDS = int(os.environ.get("MIXFLEET_TEST_FAULT_ROUNDS", 1))
 LEAST_REQUESTS = 1000 if ROUNDS == 1 else 10_000
 FLEET = "hosts: [{name: ada, gpus: [{name: L40S, count: 3}]}, {name: new, gpus: [{name: RTX PRO 6000, count: 3}]}]"
 REPLICAS = 3
-
-
-class Traffic(threading.Thread):
-    """Each answer is checked token by token."""
-
-    def __init__(self, url):
-        super().__init__(daemon=True)
-        self.url, self.verdicts, self.stopping = url, Counter(), False
-
-    def run(self):
-        asyncio.run(self._users())
-
-    async def _users(self):
-        async with session(self.url) as client:
-            await asyncio.gather(*(self._user(client, random.Random(seed)) for seed in range(16)))
-
-    async def _user(self, client, source):
-        while not self.stopping:
-            prompt, output = source.randint(1, 50), source.choice([2, 5, 10, 20, 100])
-            body = {"model": "chat", "messages": [{"role": "user", "content": "word" * prompt}], "max_tokens": output}
-            body |= {"stream": True, "stream_options": {"include_usage": True}} if source.random() < 0.7 else {}
-            try:
-                (sample,) = await asyncio.wait_for(fire(client, [Shot("/v1/chat/completions", body)]), 120)
-            except TimeoutError:
-                self.verdicts["hung"] += 1
-                continue
-            whole = (sample.text, sample.input_tokens, sample.output_tokens, sample.finish_reason)
-            right = ("".join(map(token, range(prompt, prompt + output))), prompt, output, "length")
-            self.verdicts[
-                "whole" if whole == right else f"error {sample.error}" if sample.error else "wrong or cut short"
-            ] += 1
 
 
 @pytest.fixture

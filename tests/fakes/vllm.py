@@ -11,18 +11,20 @@ import sys
 import time
 from pathlib import Path
 
+path = os.environ.get("FAKE_BEHAVIOUR")
+behaviour = json.loads(Path(path).read_text()) if path else {}
+
 parser = argparse.ArgumentParser("vllm")
 parser.add_argument("words", nargs="*")
 for flag in ("uds", "served-model-name", "max-model-len", "max-num-seqs", "gpu-memory-utilization"):
-    parser.add_argument(f"--{flag}")
+    if flag != behaviour.get("lacks"):
+        parser.add_argument(f"--{flag}")
 for flag in ("tensor-parallel-size", "pipeline-parallel-size"):
     parser.add_argument(f"--{flag}")
 parser.add_argument("--enable-per-request-metrics", action="store_true")
-parser.add_argument("--version", action="version", version="0.36.0")
+parser.add_argument("--version", action="version", version=behaviour.get("version", "0.36.0"))
 args = parser.parse_args([word.replace("--help=all", "--help") for word in sys.argv[1:]])
 
-path = os.environ.get("FAKE_BEHAVIOUR")
-behaviour = json.loads(Path(path).read_text()) if path else {}
 # As vLLM's core does, this child outlives a killed parent.
 child = subprocess.Popen(["sleep", "3600"])
 start = {"argv": sys.argv[1:], "env": dict(os.environ), "pid": os.getpid(), "child": child.pid, "owner": os.getppid()}

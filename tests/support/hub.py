@@ -11,9 +11,12 @@ COMMIT = "c0ffee" + "0" * 34
 
 
 class Hub:
-    def __init__(self, repos):
+    def __init__(self, repos, address="127.0.0.1"):
         """`repos` maps an id to its files' contents, or to an error code."""
-        self.sent = {}
+        self.sent, self.commits = {}, [COMMIT]
+        self.flowing = threading.Event()
+        """While it is cleared, weights stop halfway."""
+        self.flowing.set()
         hub = self
 
         class Handler(BaseHTTPRequestHandler):
@@ -22,15 +25,16 @@ class Hub:
                 repo, rest = re.match(r"(?:/api/models)?/([^/]+/[^/]+)/?(.*)", path).groups()
                 files = repos.get(repo, "RepoNotFound")
                 kind, revision, name = [*rest.split("/", 2), "", ""][:3]
-                if isinstance(files, str) or revision not in ("", "main", COMMIT):
+                if isinstance(files, str) or revision not in ("", "main", *hub.commits):
                     code = files if isinstance(files, str) else "RevisionNotFound"
                     return self.reply(403 if code == "GatedRepo" else 404, b"", {"X-Error-Code": code})
+                commit = revision if revision in hub.commits else hub.commits[-1]
                 if kind in ("tree", "paths-info"):
                     listing = [{"type": "file", "path": n, "size": len(d), "oid": digest(d)} for n, d in files.items()]
                     return self.reply(200, json.dumps(listing).encode())
                 if kind != "resolve":
-                    return self.reply(200, json.dumps({"id": repo, "sha": COMMIT}).encode())
-                data, headers = files[name], {"X-Repo-Commit": COMMIT, "ETag": digest(files[name])}
+                    return self.reply(200, json.dumps({"id": repo, "sha": commit}).encode())
+                data, headers = files[name], {"X-Repo-Commit": commit, "ETag": digest(files[name])}
                 if span := re.match(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
                     data = data[int(span[1]) : int(span[2]) + 1]
                 if self.command == "GET":
@@ -44,16 +48,20 @@ class Hub:
                 for key, value in {"Content-Length": len(body), **(headers or {})}.items():
                     self.send_header(key, str(value))
                 self.end_headers()
-                self.wfile.write(b"" if self.command == "HEAD" else body)
+                if self.command != "HEAD":
+                    self.wfile.write(body[: len(body) // 2])
+                    if self.path.endswith(".safetensors"):
+                        hub.flowing.wait()
+                    self.wfile.write(body[len(body) // 2 :])
 
             def log_message(self, *_):
                 pass
 
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self._server = ThreadingHTTPServer((address, 0), Handler)
         threading.Thread(target=self._server.serve_forever, daemon=True).start()
 
     def env(self, home):
-        url = f"http://127.0.0.1:{self._server.server_port}"
+        url = "http://{}:{}".format(*self._server.server_address)
         return {"HF_ENDPOINT": url, "HF_HOME": str(home), "HF_HUB_OFFLINE": "0", "HF_TOKEN": ""}
 
     def close(self):

@@ -12,7 +12,7 @@ import uvloop
 from mixfleet.api.access import Access
 from mixfleet.api.app import create_app
 from mixfleet.api.dispatcher import Dispatcher
-from mixfleet.api.listener import create_server
+from mixfleet.api.listener import Listener
 from mixfleet.config.gateway import GatewayArgs
 from mixfleet.config.settings import Settings
 from mixfleet.engines.process import free_port
@@ -81,11 +81,10 @@ class Stack:
             }
         )
         self.access = Access(keys)
-        self.servers.append(
-            create_server(create_app(self.dispatcher, self.access, lambda *_: asyncio.sleep(0, b"")), self.args)
-        )
-        self.tasks = [asyncio.create_task(server.serve()) for server in self.servers[:-1]]
-        self.tasks.append(asyncio.create_task(self.servers[-1].serve([self.args.listen(shared=False)])))
+        self.app = create_app(self.dispatcher, self.access, lambda *_, **__: asyncio.sleep(0, b""))
+        self.listener = Listener(self.app, self.args)
+        self.tasks = [*(asyncio.create_task(server.serve()) for server in self.servers), self.listener.serving]
+        self.servers.append(self.listener.server)
         while not all(server.started for server in self.servers):
             await asyncio.sleep(0.01)
 

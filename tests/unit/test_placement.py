@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 from mixfleet.config.settings import Replicas
 from mixfleet.scheduling.minimums import Claim, hold_minimums
+from mixfleet.scheduling.occupancy import Running
 from mixfleet.scheduling.plan import make_plan
-from mixfleet.scheduling.reconcile import Running, reconcile
+from mixfleet.scheduling.reconcile import reconcile
 from support.models import ADA, BLACKWELL, PRO_6000, fit, fleet, reference_fleet
 
 

@@ -6,6 +6,7 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from mixfleet.api.handover import inherit, offer
 from mixfleet.config.gateway import GatewayArgs
 
 WRITE_THROUGH = "mixfleet.write_through"
@@ -13,6 +14,7 @@ HEAD_S = 15
 MAX_HEAD_BYTES = 64 << 10
 STALLED_READER_S = 120
 _KEEP_ALIVE_S = 75
+_LAST_CALL_S = 3
 
 
 class _Protocol(HttpToolsProtocol):
@@ -71,7 +73,25 @@ class _Protocol(HttpToolsProtocol):
         self._deadline = None if seconds is None else self.loop.call_later(seconds, self.transport.abort)
 
 
-def create_server(app: ASGIApp, args: GatewayArgs) -> uvicorn.Server:
+class Listener:
+    def __init__(self, app: ASGIApp, args: GatewayArgs) -> None:
+        listening = inherit(args) or args.listen(shared=True)
+        self.server = _server(app, args)
+        self.serving = asyncio.create_task(self.server.serve([listening]))
+        self._offering = asyncio.create_task(offer(args, listening))
+
+    async def close(self) -> None:
+        """New connections are left to the next gateway, and open ones are told to close with their next answer."""
+        while not (self.server.started or self.serving.done()):
+            await asyncio.sleep(0.05)
+        self._offering.cancel()
+        for accepting in getattr(self.server, "servers", ()):
+            accepting.close()
+        self.server.config.timeout_lame_duck, self.server.should_exit = _LAST_CALL_S, True
+        await asyncio.shield(self.serving)
+
+
+def _server(app: ASGIApp, args: GatewayArgs) -> uvicorn.Server:
     config = uvicorn.Config(
         app,
         interface="asgi3",

@@ -17,8 +17,9 @@ from mixfleet.scheduling.capacity import LONGEST_WINDOW_S, Performance, typical_
 from mixfleet.scheduling.choice import Limits
 from mixfleet.scheduling.fleet import Fleet
 from mixfleet.scheduling.job import Job, Outcome
+from mixfleet.scheduling.occupancy import Running
 from mixfleet.scheduling.placement import Model, Placement
-from mixfleet.scheduling.reconcile import Running, reconcile
+from mixfleet.scheduling.reconcile import reconcile
 from mixfleet.scheduling.routes import Demand, Endpoint, Route
 from mixfleet.scheduling.routing import TICK_S, Router
 from mixfleet.scheduling.scaling import Scaler

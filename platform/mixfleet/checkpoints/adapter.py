@@ -14,9 +14,9 @@ class Adapter:
     rank: int
 
 
-def read_adapter(name: str, source: str) -> Adapter:
+def read_adapter(name: str, source: str, revision: str | None = None) -> Adapter:
     with explained(source):
-        files, _ = locate(source, None)
+        files, _ = locate(source, revision)
         rank = (files.read_json("adapter_config.json") or {}).get("r")
         if not isinstance(rank, int):
             raise ConfigError("it has no adapter_config.json with a rank `r`. Name a LoRA adapter's folder or Hub id.")

@@ -3,10 +3,8 @@
 import contextlib
 import json
 import os
-import re
 import shlex
 import sys
-from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -17,9 +15,6 @@ from mixfleet.cluster.labels import labels_of, resources_of
 from mixfleet.cluster.record import newest_running
 from mixfleet.errors import ConfigError, MixfleetError
 from mixfleet.hardware.pools import Node, nodes_of
-
-# What Ray takes as the value of a label.
-_LABEL = re.compile(r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?")
 
 
 def env(
@@ -48,20 +43,15 @@ def _for_clients() -> dict[str, str]:
     record = newest_running()
     if record is None:
         raise MixfleetError("No cluster is running here. Start one with `mixfleet up` or `mixfleet node`.")
-    found = {"RAY_ADDRESS": record.address, "RAY_DASHBOARD_ADDRESS": record.dashboard, "MIXFLEET_URL": record.url}
+    found = {"RAY_ADDRESS": record.address, "MIXFLEET_URL": record.url}
     return record.environment | {variable: value for variable, value in found.items() if value}
 
 
 def _this_node(name: str | None, pool: str | None) -> Node:
-    if name is not None and not _LABEL.fullmatch(name):
-        raise ConfigError(
-            f"--name: `{name[:80]}` cannot be a Ray label. "
-            "Use up to 63 letters, digits, `-`, `_` and `.`, with a letter or digit at each end."
-        )
     # A shell is about to run whatever is on stdout.
     with contextlib.redirect_stdout(sys.stderr):
-        host = usable_host()
-    nodes = nodes_of(replace(host, name=name or host.name))
+        host = usable_host(name)
+    nodes = nodes_of(host)
     found = ", ".join(node.pool.name for node in nodes)
     wanted = [node for node in nodes if pool in (None, node.pool.name)]
     if not wanted:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -9,11 +10,12 @@ import typer
 import yaml
 
 from mixfleet.cli.output import AsJson, FleetFile, print_findings, print_json, say
+from mixfleet.config.model import EngineKind
 from mixfleet.engines.doctor import NO_USABLE_CARD, examine_fleet, examine_host
 from mixfleet.engines.kinds import ENGINES
 from mixfleet.errors import ConfigError, MixfleetError
 from mixfleet.hardware.checks import Finding
-from mixfleet.hardware.fleet_file import describe_host, read_fleet_file
+from mixfleet.hardware.fleet_file import as_label, describe_host, read_fleet_file
 from mixfleet.hardware.nvml import read_visible_cards
 from mixfleet.hardware.pools import Host
 
@@ -22,9 +24,13 @@ Engines = Annotated[
 ]
 
 
+def engine_kind(path: Path) -> EngineKind:
+    return "llama.cpp" if "llama" in path.name else "vllm"
+
+
 def use_engines(paths: list[Path] | None) -> None:
     for path in paths or ():
-        engine = ENGINES["llama.cpp" if "llama" in path.name else "vllm"]
+        engine = ENGINES[engine_kind(path)]
         if not (path.is_file() and os.access(path, os.X_OK)):
             raise ConfigError(f"--engine: {path} is not an executable file. Name the build's `{engine.program}`.")
         os.environ[engine.variable] = str(path.absolute())
@@ -63,13 +69,17 @@ def doctor(fleet: FleetFile = None, engine: Engines = None, as_json: AsJson = Fa
     raise typer.Exit(int(any(finding.severity == "fault" for finding in findings)))
 
 
-def usable_host() -> Host:
+def usable_host(name: str | None = None) -> Host:
     """This host, less the cards that cannot serve. One whose cards all fail is not passed off as a CPU host."""
+    try:
+        name = name if name is None else as_label(name)
+    except ValueError as error:
+        raise ConfigError(f"--name: {error}") from None
     host, findings = examine_host()
     _print(findings)
     if any(finding.problem == NO_USABLE_CARD for finding in findings):
         raise MixfleetError("No card can serve. Fix the above, or set CUDA_VISIBLE_DEVICES= to use the CPU.")
-    return host
+    return replace(host, name=name or host.name)
 
 
 def _print(findings: Iterable[Finding]) -> None:

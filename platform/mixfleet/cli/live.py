@@ -1,13 +1,24 @@
-"""Ask a live fleet, through its gateway."""
+"""Ask a live fleet: through its gateway or, on one of its own hosts, through Ray."""
 
 import os
+import threading
 import warnings
-from typing import Any
+from typing import Any, TypeVar
 
+import orjson
 from pydantic import TypeAdapter
 
+from mixfleet.cli.output import DEFAULT_URL
+from mixfleet.cluster import client
 from mixfleet.errors import ConfigError, MixfleetError
 from mixfleet.status import FleetStatus
+
+T = TypeVar("T")
+_JOINING = threading.Lock()
+
+
+class NoGateway(MixfleetError):
+    pass
 
 
 def base_url(url: str) -> str:
@@ -34,7 +45,7 @@ def ask(url: str, path: str, method: str = "GET", key: str | None = None, **opti
             f"The certificate of {url} is not trusted. Name its issuer's in REQUESTS_CA_BUNDLE."
         ) from None
     except (requests.RequestException, ValueError) as error:
-        raise MixfleetError(
+        raise NoGateway(
             f"No gateway answers at {url} ({type(error).__name__}). Start one with `mixfleet up`, or give --url."
         ) from None
     if not response.ok:
@@ -45,5 +56,29 @@ def ask(url: str, path: str, method: str = "GET", key: str | None = None, **opti
     return document
 
 
-def fleet_status(url: str, **options: Any) -> FleetStatus:
+def operate(url: str, verb: str, name: str, kind: type[T], body: Any = None, **parameters: Any) -> T:
+    """Call the planner's method of that name. `parameters` are in the order of its own."""
+    try:
+        answer = ask(url, f"/{name}", verb, params=parameters, data=body and orjson.dumps(body))
+    except NoGateway:
+        # Before the first deploy there is no gateway.
+        if url != DEFAULT_URL or not client.has_nodes():
+            raise
+        answer = ask_through_ray(name, *([] if body is None else [body]), *parameters.values())
+    return TypeAdapter(kind).validate_python(answer)
+
+
+def fleet_status(url: str) -> FleetStatus:
+    return operate(url, "GET", "status", FleetStatus)
+
+
+def gateway_status(url: str, **options: Any) -> FleetStatus:
     return TypeAdapter(FleetStatus).validate_python(ask(url, "/status", **options))
+
+
+def ask_through_ray(method: str, *args: Any) -> Any:
+    with _JOINING:
+        client.join()
+    from mixfleet.serving.link import ask_planner
+
+    return ask_planner(method, *args)

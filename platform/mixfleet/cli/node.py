@@ -1,69 +1,147 @@
-"""`mixfleet node` and `mixfleet env`."""
+"""`mixfleet node`."""
 
+import contextlib
 import os
 import shlex
+import signal
 import socket
+import subprocess
+import sys
+import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
+import psutil
 import typer
 
-from mixfleet.cli.host import Engines, usable_host, use_engines
-from mixfleet.cli.output import AsJson, print_json, say
+from mixfleet.cli.host import Engines, engine_kind, usable_host, use_engines
+from mixfleet.cli.live import ask_through_ray
+from mixfleet.cli.output import News, Yes, print_findings, say
+from mixfleet.cli.upgrade import change_engine, last_change
+from mixfleet.cluster import client
 from mixfleet.cluster.launch import new_token, started
-from mixfleet.cluster.record import cluster_folder, newest_running, running_in
+from mixfleet.cluster.record import ClusterRecord, cluster_folder, running_in
 from mixfleet.cluster.spec import ClusterSpec
+from mixfleet.config.model import EngineKind
+from mixfleet.engines.choice import Choice, choices, choose
+from mixfleet.engines.kinds import ENGINES
 from mixfleet.errors import ConfigError, MixfleetError
 from mixfleet.hardware.pools import nodes_of
-from mixfleet.state import state_dir
+from mixfleet.state import state_dir, write_whole
+from mixfleet.status import HostWork
+
+_POLL_S = 0.5
+_RETRY_S = 2
+_MOST_TOKEN_BYTES = 4096
 
 
 def node(
     head: Annotated[bool, typer.Option("--head", help="Make this host the head.")] = False,
     address: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Join the head at this address.")] = None,
+    token: Annotated[
+        typer.FileBinaryRead | None,
+        typer.Option(metavar="FILE", help="Keep this as the cluster's token; - reads stdin."),
+    ] = None,
     engine: Engines = None,
+    name: Annotated[str | None, typer.Option(help="This host's name in the fleet. By default, its own.")] = None,
     port: Annotated[int, typer.Option(min=1, max=65535, help="The head's port.")] = 6379,
     ip: Annotated[str | None, typer.Option(help="This host's address, where it has several.")] = None,
-    stop: Annotated[bool, typer.Option("--stop", help="Stop this host's nodes.")] = False,
+    block: Annotated[bool, typer.Option("--block", help="Wait for the head, stay, and drain on SIGTERM.")] = False,
+    stop: Annotated[bool, typer.Option("--stop", help="Drain this host, and stop its nodes.")] = False,
+    now: Annotated[bool, typer.Option("--now", help="With --stop: do not drain.")] = False,
+    rollback: Annotated[bool, typer.Option("--rollback", help="Go back to this host's last engine build.")] = False,
+    yes: Yes = False,
 ) -> None:
-    """Check this host's cards, and start one Ray node for each kind."""
-    if head + bool(address) + stop != 1:
-        raise ConfigError("Give one of --head, --address and --stop.")
+    """Check this host's cards, and start one Ray node for each kind. --engine alone changes a running host's build."""
     folder = cluster_folder("node")
-    if stop:
-        _stop(folder)
-        return
-    if running_in(folder):
-        raise ConfigError("This host's nodes are running already. Stop them with `mixfleet node --stop`.")
+    record = running_in(folder)
+    if head + bool(address) + stop + rollback != (not engine or head or bool(address)):
+        raise ConfigError("Give one of --head, --address, --stop, --engine and --rollback.")
     use_engines(engine)
-    token = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or state_dir() / "token").absolute()
-    if address:
-        address = _reachable(address if ":" in address else f"{address}:{port}")
-        if not token.is_file():
-            raise ConfigError(f"This host lacks the cluster's token. Copy the head's to {token}.")
+    builds: dict[EngineKind, str | None] = {engine_kind(path): str(path.absolute()) for path in engine or ()}
+    if stop:
+        _stop(record, drain=not now)
+    elif not (head or address):
+        for kind, path in builds.items() or [last_change()]:
+            if record:
+                change_engine(record.nodes[0].host, record.nodes, kind, path, yes or rollback)
+            else:
+                _choose(kind, path)
+                say(f"This host will run {path or 'the build beside mixfleet'} when its nodes start.")
+    elif record:
+        raise ConfigError("This host's nodes are running already. Stop them with `mixfleet node --stop`.")
     else:
-        _check_free(port, "--port")
-        _check_free(ClusterSpec.dashboard_port, "")
-        if not token.exists():
-            new_token(token)
-    nodes = nodes_of(usable_host())
-    with started(ClusterSpec(folder, token, nodes, join=address, port=port, ip=ip)) as (record, _):
-        for each in nodes:
+        spec = ClusterSpec(folder, _token(token, head), [], port=port, ip=ip, attached=block)
+        if address:
+            spec = replace(spec, join=_reachable(address if ":" in address else f"{address}:{port}", wait=block))
+        else:
+            _check_free(port, "--port")
+            _check_free(spec.dashboard_port, "")
+        host = usable_host(name)
+        for kind, path in builds.items():
+            _choose(kind, path)
+            del os.environ[ENGINES[kind].variable]
+        _start(replace(spec, nodes=nodes_of(host)))
+
+
+def _choose(kind: EngineKind, path: str | None) -> None:
+    present = choices().get(program := ENGINES[kind].program, Choice())
+    if path != present.path:
+        choose(program, Choice(path, present.path))
+
+
+def _token(given: typer.FileBinaryRead | None, head: bool) -> Path:
+    path = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or state_dir() / "token").absolute()
+    if given:
+        secret = given.read(_MOST_TOKEN_BYTES + 1).strip()
+        if len(secret.split()) != 1 or not secret.isascii() or len(secret) > _MOST_TOKEN_BYTES:
+            raise ConfigError("--token: found no token, which is one word. Give the file that the head names.")
+        write_whole(path, secret)
+    elif head and not path.exists():
+        new_token(path)
+    elif not path.is_file():
+        raise ConfigError(f"This host lacks the cluster's token. Give the head's with --token, or copy it to {path}.")
+    return path
+
+
+def _start(spec: ClusterSpec) -> None:
+    stopping = threading.Event()
+    with started(spec) as (record, keeper):
+        for each in spec.nodes:
             say(f"Started {each.pool.name}" + (f" with {len(each.cards)} card(s)" if each.cards else ""))
-    if head:
-        say(f"\nTo add a host, copy the token {token} to the same place there, and run:")
-        say(f"  mixfleet node --address {record.address}")
-        say('To deploy from this host:\n  eval "$(mixfleet env)" && serve deploy CONFIG')
+        if not spec.join:
+            fetch = shlex.join(["ssh", record.address.rpartition(":")[0], "cat", str(spec.token)])
+            say("\nTo add a host, run this there. It copies the cluster's token, and joins:")
+            say(f"  {fetch} | mixfleet node --address {record.address} --token -")
+            say('To deploy from this host:\n  eval "$(mixfleet env)" && serve deploy CONFIG')
+        if spec.attached:
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, lambda *_: stopping.set())
+            while keeper.poll() is None and not stopping.wait(_POLL_S):
+                pass
+            if stopping.is_set():
+                # In a process of its own, since one that has joined Ray ends when its node does.
+                subprocess.run([sys.executable, "-P", "-m", "mixfleet", "node", "--stop"], check=False)
+            elif keeper.returncode:
+                raise MixfleetError(f"This host's nodes have stopped. See {spec.folder / 'keeper.log'}.")
 
 
-def _reachable(address: str) -> str:
+def _reachable(address: str, wait: bool) -> str:
     host, _, port = address.rpartition(":")
-    try:
-        socket.create_connection((host, int(port)), timeout=10).close()
-    except (OSError, ValueError, OverflowError) as error:
-        raise ConfigError(f"No head answers at {address}: {error}. Check the address and the firewall.") from None
-    return address
+    news = News()
+    while True:
+        try:
+            socket.create_connection((host, int(port)), timeout=5).close()
+            return address
+        except (OSError, ValueError, OverflowError) as error:
+            if not (wait and isinstance(error, OSError)):
+                raise ConfigError(
+                    f"No head answers at {address}: {error}. Check the address and the firewall."
+                ) from None
+            news.tell([f"Waiting for the head at {address}"])
+            time.sleep(_RETRY_S)
 
 
 def _check_free(port: int, option: str) -> None:
@@ -74,32 +152,29 @@ def _check_free(port: int, option: str) -> None:
         raise ConfigError(f"Port {port} is in use, perhaps by another Ray head. Stop what holds it{other}.") from None
 
 
-def _stop(folder: Path) -> None:
-    record = running_in(folder)
+def _stop(record: ClusterRecord | None, drain: bool) -> None:
     if record is None or (keeper := record.keeper) is None:
         say("No node of mixfleet's is running here.")
         return
-    keeper.terminate()
+    if drain:
+        try:
+            _drain(record.nodes[0].host)
+        except MixfleetError as error:
+            print_findings((), [f"{error} Stopping without a drain."])
+    with contextlib.suppress(psutil.Error):
+        keeper.terminate()
     while record.keeper:
         time.sleep(0.1)
     say("Stopped.")
 
 
-def env(as_json: AsJson = False) -> None:
-    """Print the shell exports that lead `serve` and `ray.init()` to the cluster started here."""
-    record = newest_running()
-    if record is None:
-        raise MixfleetError("No cluster is running here. Start one with `mixfleet up` or `mixfleet node`.")
-    found = {
-        "RAY_ADDRESS": record.address,
-        "RAY_DASHBOARD_ADDRESS": record.dashboard,
-        "MIXFLEET_URL": record.url,
-    }
-    variables = record.environment | {name: value for name, value in found.items() if value}
-    if as_json:
-        print_json(variables)
-        return
-    for name, value in variables.items():
-        print(f"export {name}={shlex.quote(value)}")
-    if "RAY_AUTH_TOKEN" in os.environ:
-        print("unset RAY_AUTH_TOKEN")
+def _drain(host: str) -> None:
+    news = News()
+    work: HostWork
+    try:
+        while (work := ask_through_ray("leave", host)).left:
+            print_findings((), (f"{finding}." for finding in work.findings))
+            news.tell(work.left)
+            time.sleep(_POLL_S)
+    finally:
+        client.leave()

@@ -10,9 +10,12 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
+from mixfleet.errors import MixfleetError
+
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 FleetFile = Annotated[Path | None, typer.Option("--fleet", metavar="FILE", help="A fleet file.")]
 Url = Annotated[str, typer.Option(envvar="MIXFLEET_URL", help="The gateway.")]
+Yes = Annotated[bool, typer.Option("--yes", help="Go on after a warning, without asking.")]
 DEFAULT_URL = "http://127.0.0.1:8000"
 
 # Names and messages come from users and engines, so nothing in them is read as markup.
@@ -44,6 +47,25 @@ def print_findings(problems: Iterable[str], warnings: Iterable[str]) -> None:
         say(f"warning: {warning}", "yellow")
     for problem in problems:
         say(f"problem: {problem}", "red")
+
+
+def confirm(risks: Sequence[str], yes: bool, otherwise: str) -> None:
+    print_findings((), (f"{risk}." for risk in risks))
+    if risks and not yes and not (sys.stdin.isatty() and typer.confirm("Go on?")):
+        raise MixfleetError(f"{otherwise} To go on all the same, give --yes.")
+
+
+class News:
+    """Prints each line when it first holds."""
+
+    def __init__(self) -> None:
+        self._told: set[str] = set()
+
+    def tell(self, lines: Sequence[str]) -> None:
+        for line in dict.fromkeys(lines):
+            if line not in self._told:
+                say(line)
+        self._told = set(lines)
 
 
 def p50_p95(spread: Mapping[str, float | None]) -> str:

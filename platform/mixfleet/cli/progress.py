@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from mixfleet.api.operations import operations_for
 from mixfleet.cli.output import print_findings, say
-from mixfleet.cluster.serve_api import ServeApi
+from mixfleet.cluster.serve_api import ServeApi, last_words
 from mixfleet.config.gateway import GatewayArgs
 from mixfleet.errors import ConfigError, MixfleetError
 from mixfleet.status import FleetStatus, ModelStatus
@@ -58,10 +58,8 @@ def watch(
 def _raise_if_a_build_failed(api: ServeApi) -> None:
     for name, app in api.applications().items():
         if app["status"] == "DEPLOY_FAILED" and (not app["deployments"] or "gateway" in app["deployments"]):
-            lines = app["message"].strip().splitlines()
-            raise ConfigError(
-                f"{name}: {lines[-1]}" if "Traceback" in app["message"] else "\n".join(lines[1:] or lines)
-            )
+            said = last_words(app["message"])
+            raise ConfigError(said if said.startswith(name) else f"{name}: {said}")
 
 
 def _given_up(model: ModelStatus) -> bool:
@@ -70,7 +68,7 @@ def _given_up(model: ModelStatus) -> bool:
 
 def _progress(fleet: FleetStatus) -> Iterator[str]:
     for app in fleet.deploying:
-        if app not in ("gateway", "the planner"):
+        if app != "gateway":
             yield f"  {app}: reading its checkpoints and checking its engine"
     for model in fleet.models:
         for placement in model.placements:

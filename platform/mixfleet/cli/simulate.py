@@ -7,8 +7,8 @@ import typer
 
 from mixfleet.bench.simulator import Request, Run, Simulation
 from mixfleet.bench.workload import MOST_REQUESTS, at_rate, read_trace, repeated
+from mixfleet.cli.claims import Config, claims_of, described_fleet
 from mixfleet.cli.output import AsJson, p50_p95, print_findings, print_json, print_table, say
-from mixfleet.cli.plan import Config, claims_of, described_fleet
 from mixfleet.config.serve_file import read_serve_file
 from mixfleet.errors import ConfigError, suggest
 from mixfleet.scheduling.choice import Limits

@@ -7,10 +7,11 @@ from mixfleet.cli.output import DEFAULT_URL, AsJson, Url, print_findings, print_
 from mixfleet.status import ModelStatus, ReplicaStatus
 
 _DECISIONS_SHOWN = 8
+_HOSTS_SHOWN = 12
 
 
 def status(url: Url = DEFAULT_URL, as_json: AsJson = False) -> None:
-    """Show pools, replicas and queues, and why anything is pending or degraded."""
+    """Show pools, hosts, replicas and queues, and why anything is pending or degraded."""
     fleet = fleet_status(url)
     if as_json:
         print_json(fleet)
@@ -27,6 +28,16 @@ def status(url: Url = DEFAULT_URL, as_json: AsJson = False) -> None:
             for pool in fleet.pools
         ),
     )
+    notable = [host for host in fleet.hosts if host.state != "up" or host.gateway or len(fleet.hosts) <= _HOSTS_SHOWN]
+    say()
+    print_table(
+        ("host", "state", "replicas", "gateway", "driver"),
+        ((host.name, host.state, host.replicas, "yes" * host.gateway, host.driver) for host in notable),
+    )
+    if fleet.downloads:
+        say("\ndownloads", "bold")
+    for download in fleet.downloads:
+        say(f"  {download}")
     for model in fleet.models:
         _print_model(model)
     if fleet.decisions:

@@ -9,10 +9,11 @@ from typing import Annotated, Any
 import typer
 
 from mixfleet.checkpoints.download import download
+from mixfleet.cli.claims import claims_of
 from mixfleet.cli.host import usable_host
-from mixfleet.cli.live import fleet_status
+from mixfleet.cli.live import gateway_status
 from mixfleet.cli.output import FleetFile, say
-from mixfleet.cli.plan import claims_of, print_placements
+from mixfleet.cli.plan import print_placements
 from mixfleet.config.gateway import GatewayArgs
 from mixfleet.config.keys import operator_secret
 from mixfleet.config.serve_file import GATEWAY, MODEL, ServeFile, parse_serve_file, read_serve_file
@@ -48,9 +49,12 @@ def up(
             raise ConfigError(f"A rehearsal holds {_MOST_REHEARSED_NODES} hosts at most. Use `mixfleet simulate`.")
         file = _with_gateway(file or _one_model(model, nodes), port)
         assert file.gateway
-        file.gateway.with_full_paths().check_files()
+        file.gateway.with_full_paths().check_keys()
+        file.gateway.with_full_paths().check_tls()
         if fault := file.gateway.port_fault():
             raise ConfigError(f"The gateway {fault.removesuffix('.')} with --port.")
+        for host in set(file.gateway.hosts) - {node.host for node in nodes}:
+            raise ConfigError(f"gateway: `hosts` names `{host}`, which is not among these hosts. Remove it.")
         _prepare(file, nodes)
         _serve(file, file.gateway, nodes)
     except KeyboardInterrupt:
@@ -124,7 +128,7 @@ def _serve(file: ServeFile, gateway: GatewayArgs, nodes: list[Node]) -> None:
     )
     with started(spec) as (record, keeper):
         say(f"Deploying. Logs are in {record.logs}")
-        api = ServeApi(record)
+        api = ServeApi(record.environment)
         api.deploy(file.document)
-        ask = partial(fleet_status, gateway.url, key=operator_secret(spec.token), verify=False)
+        ask = partial(gateway_status, gateway.url, key=operator_secret(spec.token), verify=False)
         watch(api, ask, gateway, [model.args.name for model in file.models], lambda: keeper.poll() is None)

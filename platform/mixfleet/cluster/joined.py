@@ -7,9 +7,12 @@ import socket
 import sys
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
-from mixfleet.cluster.labels import labels_of, resources_of
+from mixfleet.cluster.labels import labels_of, on_host, resources_of
+from mixfleet.cluster.serve_api import ServeApi
 from mixfleet.cluster.spec import ClusterSpec
+from mixfleet.cluster.store import HeadStore
 from mixfleet.engines.process import Process
 from mixfleet.errors import ConfigError
 
@@ -43,17 +46,17 @@ class JoinedNodes:
                 f"--dashboard-port={spec.dashboard_port}",
                 "--dashboard-host=127.0.0.1",
             ]
-            head = self._add(
-                ["--head", "--num-gpus=0", "--disable-usage-stats", *ports, *shared], spec.head_environment()
-            )
+            store = HeadStore(spec.folder)
+            flags = ["--head", "--num-gpus=0", "--disable-usage-stats", _labels(on_host(spec.nodes[0].host))]
+            head = self._add([*flags, *ports, *shared], spec.head_environment() | store.environment)
+            store.follow(ServeApi(spec.client_environment))
             found = re.search(r"Local node IP\S*: (\S+)", "\n".join(head.lines))
             self.address = f"{found[1] if found else spec.ip}:{spec.port}"
         for node in spec.nodes:
-            labels = ",".join(f"{key}={value}" for key, value in labels_of(node).items())
             flags = [
                 f"--address={self.address}",
                 f"--num-gpus={len(node.cards)}",
-                f"--labels={labels}",
+                _labels(labels_of(node)),
                 *shared,
             ]
             self._add([*flags, f"--resources={json.dumps(resources_of(node))}"], spec.node_environment(node))
@@ -80,6 +83,9 @@ class JoinedNodes:
         return self._start(node)
 
     def _start(self, node: _RayNode) -> Process:
+        if "--head" in node.flags:
+            # While this host's other nodes run, Ray would take its note of the last head for a running one.
+            Path(os.environ.get("RAY_TMPDIR", "/tmp"), "ray/ray_current_cluster").unlink(missing_ok=True)
         command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--log-color=false"]
         process = Process(
             [*command, *node.flags, *_port_flags()],
@@ -95,6 +101,10 @@ class JoinedNodes:
                 raise ConfigError(f"Ray did not start: {''.join((errors or said)[-1:])[:400]}")
         node.process, node.ended = process, None
         return process
+
+
+def _labels(labels: dict[str, str]) -> str:
+    return "--labels=" + ",".join(f"{key}={value}" for key, value in labels.items())
 
 
 def _port_flags() -> list[str]:

@@ -37,7 +37,7 @@ def main() -> None:
     # Ray's sockets need a short path, and a folder of its own keeps a bare `ray.init()` from finding it by chance.
     scratch = Path(tempfile.mkdtemp(prefix="mixfleet-", dir="/tmp")) if spec.private else None
     if scratch:
-        os.environ["RAY_TMPDIR"] = str(scratch)
+        os.environ["RAY_TMPDIR"] = os.environ["MIXFLEET_FLEET_DIR"] = str(scratch)
     try:
         _keep(spec)
     except ConfigError as error:
@@ -61,14 +61,13 @@ def main() -> None:
 def _keep(spec: ClusterSpec) -> None:
     nodes = PrivateCluster(spec) if spec.private else JoinedNodes(spec)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # Ray installs a handler of its own.
-    dashboard = None if spec.join else f"http://127.0.0.1:{spec.dashboard_port}"
     logs = str(Path(os.environ.get("RAY_TMPDIR", "/tmp"), "ray/session_latest/logs"))
     me = psutil.Process()
-    ClusterRecord(me.pid, since_boot(me), nodes.address, dashboard, spec.url, spec.client_environment, logs).write(
+    ClusterRecord(me.pid, since_boot(me), nodes.address, spec.url, spec.client_environment, logs, spec.nodes).write(
         spec.folder
     )
-    # A private cluster ends when the command that started it closes this pipe, or is killed.
-    while not select.select([sys.stdin] if spec.private else [], [], [], 0.5)[0]:
+    # Such a cluster ends when the command that started it closes this pipe, or is killed.
+    while not select.select([sys.stdin] if spec.private or spec.attached else [], [], [], 0.5)[0]:
         nodes.tend()
         with contextlib.suppress(ChildProcessError):
             while os.waitpid(-1, os.WNOHANG)[0]:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from mixfleet.hardware.pools import Node, Pool, known_pools
+from mixfleet.state import release
 
 HEAD = {"node:__internal_head__": 0.001}
 _PREFIX = "mixfleet/"
@@ -14,12 +15,17 @@ def pool_resource(pool: Pool) -> dict[str, float]:
     return {f"pool:{pool.name}": 0.001}
 
 
+def on_host(host: str) -> dict[str, str]:
+    return {f"{_PREFIX}host": host}
+
+
 def resources_of(node: Node) -> dict[str, float]:
     return {f"pool:{node.pool.name}": max(1, len(node.cards))}
 
 
 def labels_of(node: Node) -> dict[str, str]:
     labels = {"host": node.host, "driver": node.driver or "", "described": str(node.described).lower()}
+    labels["release"] = release()
     labels |= {name: f"{getattr(node.pool, name):.10g}" for name in _POOL_FIELDS}
     labels |= {f"card-{index}": uuid for index, uuid in enumerate(node.cards)}
     return {_PREFIX + key: value for key, value in labels.items() if value}
@@ -38,7 +44,15 @@ def node_from(entry: dict[str, Any]) -> Node | None:
         return None
     cards = tuple(labels.get(f"card-{index}", str(index)) for index in range(int(entry["Resources"].get("GPU", 0))))
     host = labels.get("host", entry["NodeManagerHostname"])
-    return Node(host, pool, cards, labels.get("driver"), labels.get("described") == "true", entry["NodeID"])
+    return Node(
+        host,
+        pool,
+        cards,
+        labels.get("driver"),
+        labels.get("described") == "true",
+        entry["NodeID"],
+        labels.get("release"),
+    )
 
 
 def live_nodes() -> list[Node]:
@@ -56,6 +70,23 @@ def node_of_this_process() -> Node:
 
 
 def head_id() -> str:
+    return str(_head()["NodeID"])
+
+
+def head_host() -> str | None:
+    host: str | None = _head()["Labels"].get(f"{_PREFIX}host")
+    return host
+
+
+def nodes_beside(node: str) -> set[str]:
+    """Those that share its address, and so its ports."""
     import ray
 
-    return str(next(e["NodeID"] for e in ray.nodes() if e["Alive"] and HEAD.keys() <= e["Resources"].keys()))
+    addresses = {entry["NodeID"]: entry["NodeManagerAddress"] for entry in ray.nodes()}
+    return {other for other, address in addresses.items() if address == addresses[node]}
+
+
+def _head() -> Any:
+    import ray
+
+    return next(entry for entry in ray.nodes() if entry["Alive"] and HEAD.keys() <= entry["Resources"].keys())

@@ -21,7 +21,7 @@ def new_token(path: Path) -> None:
 
 @contextlib.contextmanager
 def started(spec: ClusterSpec) -> Iterator[tuple[ClusterRecord, subprocess.Popen[bytes]]]:
-    """A private cluster ends with the block. Any other goes on, unless the block fails."""
+    """A private or attached cluster ends with the block. Any other goes on, unless the block fails."""
     log = spec.folder / "keeper.log"
     with log.open("wb") as output:
         keeper = subprocess.Popen(
@@ -43,7 +43,7 @@ def started(spec: ClusterSpec) -> Iterator[tuple[ClusterRecord, subprocess.Popen
                 raise ConfigError(f"{last} The whole log is {log}.")
             time.sleep(0.05)
         yield record, keeper
-        stays = not spec.private
+        stays = not (spec.private or spec.attached)
     finally:
         if not stays:
             keeper.terminate()

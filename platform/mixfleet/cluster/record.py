@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 from pydantic import TypeAdapter
 
+from mixfleet.hardware.pools import Node
 from mixfleet.state import state_dir, write_whole
 
 
@@ -16,10 +17,10 @@ class ClusterRecord:
     ticks: float
     """When the keeper started, counted from boot. It tells the keeper from a later process with its id."""
     address: str
-    dashboard: str | None
     url: str | None
     environment: dict[str, str]
     logs: str
+    nodes: list[Node]
 
     @property
     def keeper(self) -> psutil.Process | None:

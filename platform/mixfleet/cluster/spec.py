@@ -8,6 +8,9 @@ from mixfleet.engines.environment import QUIET
 from mixfleet.hardware.pools import Node
 from mixfleet.state import cache_dir, state_dir
 
+# Without its head, a node and all that runs on it would end after a minute.
+_HEAD_AWAY_S = 7 * 86_400
+
 
 @dataclass(frozen=True)
 class ClusterSpec:
@@ -17,6 +20,8 @@ class ClusterSpec:
     nodes: list[Node]
     private: bool = False
     """All on this machine's loopback, and gone with the command that started it."""
+    attached: bool = False
+    """Gone with the command that started it, though it is part of a fleet."""
     join: str | None = None
     """The head's address. With none, this host is the head."""
     port: int = 6379
@@ -28,12 +33,17 @@ class ClusterSpec:
     @property
     def client_environment(self) -> dict[str, str]:
         token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(self.token)}
-        return token | {
-            # Ray stays on loopback only in its single-machine mode, which clients must be in too.
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0" if self.private else "1",
-            # Under `uv run`, Ray would otherwise copy the current folder to every worker.
-            "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-        }
+        dashboard = {} if self.join else {"RAY_DASHBOARD_ADDRESS": f"http://127.0.0.1:{self.dashboard_port}"}
+        return (
+            token
+            | dashboard
+            | {
+                # Ray stays on loopback only in its single-machine mode, which clients must be in too.
+                "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0" if self.private else "1",
+                # Under `uv run`, Ray would otherwise copy the current folder to every worker.
+                "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+            }
+        )
 
     def environment(self) -> dict[str, str]:
         inherited = {k: v for k, v in os.environ.items() if k not in ("RAY_ADDRESS", "RAY_AUTH_TOKEN")}
@@ -50,6 +60,8 @@ class ClusterSpec:
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
         }
+        if not self.private:
+            ray["RAY_gcs_rpc_server_reconnect_timeout_s"] = str(_HEAD_AWAY_S)
         return inherited | QUIET | places | ray | self.client_environment | self.env
 
     def head_environment(self) -> dict[str, str]:

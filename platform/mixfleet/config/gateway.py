@@ -6,9 +6,9 @@ import ssl
 from functools import lru_cache
 from ipaddress import ip_address
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from mixfleet.config.keys import read_keys
 from mixfleet.config.parsing import Section
@@ -33,6 +33,12 @@ class GatewayArgs(Section):
     port: int = Field(8000, ge=1, le=65535)
     keys: Path | None = None
     tls: Tls | None = None
+    hosts: tuple[str, ...] = ()
+
+    @field_validator("hosts", mode="before")
+    @classmethod
+    def _each_once(cls, hosts: Any) -> Any:
+        return list(dict.fromkeys(map(str, hosts))) if isinstance(hosts, list | tuple) else [hosts]
 
     @model_validator(mode="after")
     def _private_or_keyed(self) -> Self:
@@ -56,9 +62,11 @@ class GatewayArgs(Section):
         tls = self.tls and Tls(cert=full(self.tls.cert), key=full(self.tls.key))
         return self.model_copy(update={"keys": self.keys and full(self.keys), "tls": tls})
 
-    def check_files(self) -> None:
+    def check_keys(self) -> None:
         if self.keys:
             read_keys(self.keys)
+
+    def check_tls(self) -> None:
         if self.tls:
             try:
                 ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(self.tls.cert, self.tls.key, password="")

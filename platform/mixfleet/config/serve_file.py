@@ -1,5 +1,7 @@
 """Find mixfleet's applications in a Serve config, without importing Ray."""
 
+import hashlib
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,6 +34,11 @@ class ServeFile:
     document: dict[str, Any]
     models: tuple[ModelEntry, ...]
     gateway: GatewayArgs | None
+
+
+def digest_of(value: Any) -> str:
+    """Equal where Serve finds two parts of a config equal."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
 def read_serve_file(path: Path) -> ServeFile:

@@ -42,6 +42,11 @@ def checked_build(placement: Placement, node: Node) -> Build:
     return build
 
 
+def probed_build(engine: Engine, node: Node) -> Build:
+    """Asked afresh, since a build may have been upgraded in place."""
+    return _probe(engine, engine.find(), {}, node)
+
+
 def forget(placement: Placement, build: Build) -> None:
     """For when the engine behind an unchanged command turns out to be another."""
     _memo(build.command, placement.engine_args.env).unlink(missing_ok=True)

@@ -70,9 +70,9 @@ def _findings(reading: Reading) -> Iterator[Finding]:
         env = libcuda.with_host_library(found, env) if found.host else env
     python = _engine_python()
     with ThreadPoolExecutor(4) as threads:
-        probes = list(threads.map(lambda card: _probe(python or sys.executable, card, env), host.cards))
+        probes = list(threads.map(lambda card: _probe(python, card, env), host.cards))
     for card, probe in zip(host.cards, probes, strict=True):
-        yield from checks.check_probe(host, card, probe if python or not probe else replace(probe, architectures=()))
+        yield from checks.check_probe(host, card, probe)
     seen = next(filter(None, probes), Probe())
     if seen.missing:
         yield Finding("warning", host.name, f"CUDA was not tried: {seen.missing}", "Engines need the driver's libcuda")
@@ -106,9 +106,10 @@ def _engine_python() -> str | None:
     return next((path for path in candidates if "python" in path and os.path.isfile(path)), None)
 
 
-def _probe(python: str, card: Card, env: Mapping[str, str]) -> Probe | None:
+def _probe(python: str | None, card: Card, env: Mapping[str, str]) -> Probe | None:
+    """Without the engine's own Python, only the driver is tried."""
     output = output_of(
-        [python, "-c", Path(cuda_probe.__file__).read_text()],
+        [python or sys.executable, "-c", Path(cuda_probe.__file__).read_text(), "torch" if python else ""],
         {**env, "CUDA_VISIBLE_DEVICES": card.uuid},
         _PROBE_S,
     )

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
+from mixfleet.engines.choice import Choice, choices
 from mixfleet.errors import ConfigError
 from mixfleet.scheduling.placement import Placement
 
@@ -73,7 +74,7 @@ class Engine:
     install: ClassVar[str]
     """How to get the program."""
     variable: ClassVar[str] = ""
-    """The environment variable that names this host's build."""
+    """The environment variable that names a build to try, in place of this host's."""
     help_args: ClassVar[tuple[str, ...]] = ()
     version_args: ClassVar[tuple[str, ...]] = ("--version",)
     reserved: ClassVar[Mapping[str, str]] = {}
@@ -84,7 +85,9 @@ class Engine:
 
     def find(self, given: tuple[str, ...] = ()) -> tuple[str, ...]:
         """The config's command, else this host's build, else the one installed beside mixfleet or on PATH."""
-        name, *rest = given or (os.environ.get(self.variable) or self.program,)
+        name, *rest = given or (
+            os.environ.get(self.variable) or choices().get(self.program, Choice()).path or self.program,
+        )
         search = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
         path = shutil.which(os.path.expanduser(name), path=search)
         if path is None:

@@ -12,7 +12,7 @@ from typing import Any
 
 import aiohttp
 
-from mixfleet.checkpoints.download import download, download_adapter
+from mixfleet.checkpoints.download import download
 from mixfleet.checkpoints.fingerprints import fingerprints
 from mixfleet.engines import failures
 from mixfleet.engines.builds import checked_build, forget
@@ -99,9 +99,7 @@ class Supervisor:
         if placement.engine == "simulated":
             return Path(placement.checkpoint.location.path), {}
         try:
-            adapters = {
-                adapter.name: await asyncio.to_thread(download_adapter, adapter) for adapter in placement.adapters
-            }
+            adapters = {adapter.name: await asyncio.to_thread(download, adapter) for adapter in placement.adapters}
             return await asyncio.to_thread(download, placement.checkpoint), adapters
         except ConfigError as error:
             raise StartError(str(error).rstrip(".")) from None

@@ -6,6 +6,7 @@ process of its own because a faulty card or library can hang or crash whoever ca
 
 import ctypes
 import json
+import sys
 
 
 def _driver() -> dict[str, object]:
@@ -35,4 +36,4 @@ def _torch() -> dict[str, object]:
 
 
 if __name__ == "__main__":
-    print(json.dumps(_driver() | _torch()))
+    print(json.dumps(_driver() | (_torch() if "torch" in sys.argv else {})))

@@ -18,7 +18,7 @@ MAX_CARDS = 100_000
 _LABEL = re.compile(r"[A-Za-z0-9]([\w.-]{0,55}[A-Za-z0-9])?", re.ASCII)
 
 
-def _as_label(text: str) -> str:
+def as_label(text: str) -> str:
     if not _LABEL.fullmatch(text):
         raise ValueError(f"{text!r} should be up to 57 letters, digits and . _ -")
     return text
@@ -31,7 +31,7 @@ class _Cards(Section):
     compute_capability: float | None = Field(None, ge=1, lt=30)
     uuid: str | None = None
 
-    _check_uuid = field_validator("uuid")(_as_label)
+    _check_uuid = field_validator("uuid")(as_label)
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -61,7 +61,7 @@ class _Hosts(Section):
     driver: str | None = Field(None, pattern=r"^[0-9]{1,4}(\.[0-9]{1,4}){0,2}$")
     gpus: tuple[_Cards, ...] = ()
 
-    _check_name = field_validator("name")(_as_label)
+    _check_name = field_validator("name")(as_label)
 
     @property
     def names(self) -> list[str]:

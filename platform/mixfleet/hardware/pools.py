@@ -77,6 +77,8 @@ class Node:
     driver: str | None = None
     described: bool = False
     ray_id: str = ""
+    release: str | None = None
+    """Of the mixfleet that started it."""
 
     @property
     def key(self) -> str:

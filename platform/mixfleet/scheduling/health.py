@@ -11,7 +11,9 @@ from statistics import median
 from mixfleet.scheduling.speed import Speed
 
 SAMPLES_TO_JUDGE = 12
+NOISE = 1.25
 _DEGRADED = 1.8
+_SAMPLES_TO_JUDGE_FINELY = 50
 _ALONE = 1.5
 _JITTER_S = 0.002
 # The first guess already allows for ordinary losses, and a small model is bound by neither figure.
@@ -58,16 +60,29 @@ def degradation(now: Record, twins: Sequence[Measured], record: Record | None) -
     if not now.measured.telling:
         return None
     if record and (factor := slowdown(now.measured, record.measured)) > _DEGRADED:
-        changes = [
-            f"the {what} changed from {record.setup.get(what)} to {value}"
-            for what, value in now.setup.items()
-            if record.setup.get(what) != value
-        ]
-        return f"{factor:.1f} times slower than on record; {' and '.join(changes) or 'driver and engine are the same'}"
+        return f"{factor:.1f} times slower than on record; {_changes(now, record) or 'driver and engine are the same'}"
     factors = [slowdown(now.measured, twin) for twin in twins if twin.telling]
     if factors and (factor := median(factors)) > _DEGRADED:
         return f"{factor:.1f} times slower than its twins"
     return None
+
+
+def regression(now: Record, record: Record | None) -> str | None:
+    """After an upgrade, a smaller loss than `degradation` looks for is worth knowing."""
+    if record is None or all(now.setup.get(what) == record.setup.get(what) for what in ("driver", "engine version")):
+        return None
+    sure = now.measured.telling and min(now.measured.samples, record.measured.samples) >= _SAMPLES_TO_JUDGE_FINELY
+    if sure and (factor := slowdown(now.measured, record.measured)) > NOISE:
+        return f"{factor:.1f} times slower than on record; {_changes(now, record)}"
+    return None
+
+
+def _changes(now: Record, record: Record) -> str:
+    return " and ".join(
+        f"the {what} changed from {record.setup.get(what)} to {value}"
+        for what, value in now.setup.items()
+        if record.setup.get(what) != value
+    )
 
 
 def below_data_sheet(measured: Measured, guess: Speed) -> str | None:

@@ -36,6 +36,11 @@ class Placement:
         return self.layout.checkpoint
 
     @property
+    def files(self) -> tuple[Checkpoint | Adapter, ...]:
+        """What its host must have."""
+        return () if self.engine == "simulated" else (self.checkpoint, *self.adapters)
+
+    @property
     def pool(self) -> Pool:
         return self.layout.pool
 
@@ -92,6 +97,8 @@ class Model:
     placements: tuple[Placement, ...]
     rejected: tuple[Rejection, ...]
     warnings: tuple[str, ...]
+    engine_faults: tuple[Rejection, ...] = ()
+    """Those of `rejected` that would fit, but for the engine on the pool's hosts."""
 
     @cached_property
     def entries(self) -> list[list[Placement]]:

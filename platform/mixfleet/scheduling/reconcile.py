@@ -1,87 +1,68 @@
-"""From the counts that are wanted to the next step: how many to ask Serve for, and which to stop.
-
-Serve picks the host of each new replica itself. So nothing is asked for until a host has room,
-and while a replica of several cards waits, smaller ones are held back from its pool.
-"""
+"""From the counts that are wanted to the next step: how many to ask Serve for, and which to stop."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from mixfleet.scheduling.fleet import Fleet, Site
-from mixfleet.scheduling.packing import CARD, units
+from mixfleet.hardware.pools import Node
+from mixfleet.scheduling.fleet import Fleet
+from mixfleet.scheduling.granting import grant
+from mixfleet.scheduling.moves import next_move
+from mixfleet.scheduling.occupancy import Occupancy, Running
 from mixfleet.scheduling.placement import Placement
 from mixfleet.scheduling.room import Room
+from mixfleet.scheduling.step import Step
 
 
 @dataclass(frozen=True)
-class Running:
-    id: str
-    placement: Placement | None
-    """None once its model is deleted or no longer has that placement. It holds its cards until it ends."""
-    node: str
-    cards: tuple[str, ...]
-    gpus: float
-    ready: bool = True
-    leaving: bool = False
-    outdated: bool = False
-    load: float = 0
-
-
-@dataclass
-class Step:
-    targets: dict[Placement, int] = field(default_factory=dict)
-    stop: set[str] = field(default_factory=set)
-    waiting: dict[Placement, str] = field(default_factory=dict)
-    """Why a placement has fewer replicas asked for than wanted."""
-
-
-class _Host:
-    def __init__(self, size: int, replicas: Sequence[Running]) -> None:
-        used: Counter[str] = Counter()
-        for replica in replicas:
-            used.update(dict.fromkeys(replica.cards, units(min(replica.gpus, 1))))
-        self.free = size - len(used)
-        self._parts = [CARD - taken for taken in used.values()]
-
-    def take(self, gpus: float) -> bool:
-        size = units(gpus)
-        for index, part in enumerate(self._parts):
-            if part >= size:
-                self._parts[index] -= size
-                return True
-        cards = -(-size // CARD)
-        if self.free < cards:
-            return False
-        self.free -= cards
-        self._parts.append(cards * CARD - size)
-        return True
+class Hindrances:
+    resting: Collection[Placement] = ()
+    """They failed to start, and get no new replica for now."""
+    barred: Mapping[Placement, Mapping[str, str]] = field(default_factory=dict)
+    """By node, why a placement cannot start there."""
+    drained: Sequence[Node] = ()
+    closed: Container[str] | None = None
+    """The nodes that Ray is kept off by now. None where the caller itself places replicas."""
+    asked: Mapping[Placement, int] = field(default_factory=dict)
+    """The last step's targets."""
+    unmet: Container[str] = ()
+    """The models that have no room for their minimum."""
 
 
 def reconcile(
-    wanted: Mapping[Placement, int],
-    replicas: Sequence[Running],
-    fleet: Fleet,
-    resting: Collection[Placement] = (),
+    wanted: Mapping[Placement, int], replicas: Sequence[Running], fleet: Fleet, hindrances: Hindrances | None = None
 ) -> Step:
-    """`wanted` lists every placement. Those `resting` failed to start, and get no new replica for now."""
-    step = Step()
-    staying: dict[Placement, list[Running]] = defaultdict(list)
-    on_node: dict[str, list[Running]] = defaultdict(list)
-    for replica in replicas:
-        on_node[replica.node].append(replica)
-        if replica.placement and not replica.leaving:
-            staying[replica.placement].append(replica)
-    rolling = {p for p, group in staying.items() if any(replica.outdated for replica in group)}
+    """`wanted` lists every placement, and `fleet` is without drained hosts."""
+    hindrances = hindrances or Hindrances()
+    occupancy, resting = Occupancy(replicas, fleet, hindrances.barred), hindrances.resting
+    step = Step(close={node.key for node in hindrances.drained})
+    rolling = {p for p, group in occupancy.of.items() if any(replica.outdated for replica in group)}
     counts = _with_room_to_roll(wanted, rolling - set(resting), fleet)
+    by_pool: dict[str, dict[Placement, int]] = defaultdict(dict)
+    short: dict[str, dict[Placement, int]] = defaultdict(dict)
     for placement, count in counts.items():
-        step.targets[placement] = count if placement in rolling else min(count, len(staying[placement]))
-        if placement in rolling and placement in resting:
-            step.targets[placement] = min(count, sum(replica.ready for replica in staying[placement]))
-    short = [p for p, count in counts.items() if count > step.targets[p] and p not in resting]
-    for name, site in fleet.items():
-        _grant([p for p in short if p.pool.name == name], counts, site, on_node, step)
-    _stop_surplus(counts, staying, rolling, on_node, step)
+        group = occupancy.of[placement]
+        staying = sum(replica.stays for replica in group)
+        by_pool[placement.pool.name][placement] = count
+        if placement in rolling:
+            step.targets[placement] = min(count, sum(r.ready for r in group)) if placement in resting else count
+            continue
+        step.targets[placement] = min(count, staying) + len(group) - staying
+        if count > staying and placement not in resting:
+            short[placement.pool.name][placement] = count - staying
+    for pool in short.keys() & fleet.keys():
+        leaky = hindrances.closed is not None and any(
+            node.pool.name == pool and node.key not in hindrances.closed for node in hindrances.drained
+        )
+        grant(pool, short[pool], occupancy, step, hindrances.asked, hindrances.closed, paused=leaky)
+    for placement in rolling:
+        if placement.pool.name not in short:
+            step.close.update(hindrances.barred.get(placement, ()))  # Serve starts a roll's replicas unasked.
+    steady = {placement: count for placement, count in counts.items() if placement not in rolling}
+    _stop_surplus(steady, occupancy, step)
+    _stop_replaced(steady, occupancy, hindrances, step)
+    for pool in by_pool.keys() & fleet.keys():
+        step.move.update(filter(None, [next_move(pool, by_pool[pool], {*resting, *rolling}, occupancy, step)]))
     return step
 
 
@@ -97,73 +78,42 @@ def _with_room_to_roll(wanted: Mapping[Placement, int], rolling: set[Placement],
     return counts
 
 
-def _grant(
-    short: list[Placement],
-    counts: Mapping[Placement, int],
-    site: Site,
-    on_node: Mapping[str, list[Running]],
-    step: Step,
-) -> None:
-    if not short:
-        return
-    hosts = [_Host(len(node.cards), on_node[node.key]) for node in site.nodes]
-    first: Placement | None = None
-    for placement in sorted(short, key=lambda p: -p.gpus):
-        if first and max(placement.gpus, 1) < first.gpus:
-            step.waiting[placement] = f"{first.model} takes its {first.gpus:g} cards first"
-            continue
-        first = first or placement
-        while step.targets[placement] < counts[placement]:
-            if not any(host.take(placement.gpus) for host in sorted(hosts, key=lambda host: -host.free)):
-                step.waiting[placement] = f"waiting for {placement.gpus:g} free card(s) in one host"
-                break
-            step.targets[placement] += 1
-        if placement in step.waiting and placement is first and placement.gpus > 1:
-            _clear_a_host(placement, site, on_node, step)
-
-
-def _clear_a_host(placement: Placement, site: Site, on_node: Mapping[str, list[Running]], step: Step) -> None:
-    """Stop smaller replicas in the host where that costs least. They start again once this one is placed."""
-    best: list[Running] | None = None
-    for node in site.nodes:
-        here = [replica for replica in on_node[node.key] if replica.placement and not replica.leaving]
-        movable = sorted((r for r in here if r.gpus < placement.gpus), key=lambda r: (r.ready, r.load, r.cards))
-        for count in range(len(movable) + 1):
-            rest = [replica for replica in here if replica not in movable[:count]]
-            if _Host(len(node.cards), rest).free >= placement.gpus:
-                if count == 0 and len(here) == len(on_node[node.key]):
-                    break  # This host's room has just been granted to another replica.
-                best = movable[:count] if best is None or count < len(best) else best
-                break
-    for replica in best or ():
-        if replica.placement:
-            step.stop.add(replica.id)
-            step.targets[replica.placement] = max(0, step.targets[replica.placement] - 1)
-
-
-def _stop_surplus(
-    counts: Mapping[Placement, int],
-    staying: Mapping[Placement, list[Running]],
-    rolling: set[Placement],
-    on_node: Mapping[str, list[Running]],
-    step: Step,
-) -> None:
+def _stop_surplus(counts: Mapping[Placement, int], occupancy: Occupancy, step: Step) -> None:
     arriving = {
         placement.model
         for placement, target in step.targets.items()
-        if sum(replica.ready for replica in staying[placement]) < target
+        if sum(replica.ready for replica in occupancy.of[placement]) < target or placement in step.due
     }
     for placement, count in counts.items():
-        group = [replica for replica in staying[placement] if replica.id not in step.stop]
-        if len(group) <= count or placement in rolling:
-            continue
+        group = [replica for replica in occupancy.of[placement] if replica.stays and replica.id not in step.stop]
         # Those still starting go first, then those that share a host with a twin, then the least busy.
         twins = Counter(replica.node for replica in group)
-        group.sort(key=lambda r: (r.ready, -twins[r.node], len(on_node[r.node]), r.load))
-        for replica in group[: len(group) - count]:
+        group.sort(key=lambda r: (r.ready, -twins[r.node], len(occupancy.on_node[r.node]), r.load))
+        for replica in group[: max(0, len(group) - count)]:
             if not replica.ready:
                 continue  # Serve itself cancels one that is starting, once the target is lower.
             if placement.model in arriving:
                 step.targets[placement] += 1  # It serves until its replacement in another pool does.
             else:
                 step.stop.add(replica.id)
+
+
+def _stop_replaced(counts: Mapping[Placement, int], occupancy: Occupancy, hindrances: Hindrances, step: Step) -> None:
+    """Those that move, or are on a drained host, stop as their replacements become ready."""
+    lacking = [p for p, count in counts.items() if occupancy.settled(p) < count and p not in hindrances.resting]
+    serving = {p.model for p in step.targets if occupancy.settled(p)}
+    for placement, count in counts.items():
+        going = [replica for replica in occupancy.of[placement] if not replica.stays and replica.id not in step.stop]
+        if not going:
+            continue
+        going.sort(key=lambda r: (r.ready, r.load))
+        needed = max(0, count - occupancy.settled(placement))
+        elsewhere = any(p.model == placement.model and p is not placement for p in lacking)
+        if going[0].drained and (elsewhere or (placement.model in hindrances.unmet and placement.model not in serving)):
+            needed = len(going)
+        elif going[0].stale and placement in step.crowded:
+            needed = 0  # Its own cards are the only ones for its replacement.
+        for position, replica in enumerate(going):
+            if not replica.ready or position < len(going) - needed:
+                step.stop.add(replica.id)
+                step.targets[placement] -= 1

@@ -11,23 +11,26 @@ from ray.serve.exceptions import RayServeException
 
 from mixfleet.checkpoints.adapter import read_adapter
 from mixfleet.checkpoints.checkpoint import read_checkpoint
-from mixfleet.cluster.labels import HEAD, live_nodes, pool_resource
+from mixfleet.cluster.labels import HEAD, head_host, live_nodes, on_host, pool_resource
 from mixfleet.config.gateway import GatewayArgs
 from mixfleet.config.model import parse_model_args
-from mixfleet.config.serve_file import INGRESS
+from mixfleet.config.serve_file import INGRESS, digest_of
 from mixfleet.config.settings import MAX_REPLICAS
 from mixfleet.errors import ConfigError
-from mixfleet.scheduling.fit import fit_model
 from mixfleet.scheduling.fleet import fleet_of
 from mixfleet.scheduling.placement import Placement
+from mixfleet.scheduling.recipe import Recipe
 from mixfleet.serving.gateway import Gateway
 from mixfleet.serving.ingress import Ingress
-from mixfleet.serving.preflight import check_engines, check_port
-from mixfleet.serving.replica import LONGEST_DRAIN_S, Replica
+from mixfleet.serving.link import ask_planner
+from mixfleet.serving.preflight import await_weights, check_engines, check_gateway
+from mixfleet.serving.remote import read_anywhere
+from mixfleet.serving.replica import LONGEST_DRAIN_S, LONGEST_END_S, Replica
+from mixfleet.serving.reports import Groundwork
 
 _QUIET = {"enable_access_log": False}
+_ON_HEAD: dict[str, Any] = {"num_cpus": 0, "resources": HEAD}
 _FRONT: dict[str, Any] = {
-    "ray_actor_options": {"num_cpus": 0, "resources": HEAD},
     "max_ongoing_requests": 100_000,
     "max_surge_percent": 100,
     "health_check_period_s": 2,
@@ -51,25 +54,54 @@ def _building() -> Iterator[None]:
 
 def build_model(given: dict[str, Any]) -> serve.Application:
     with _building():
-        args = parse_model_args(given)
-        try:
-            checkpoints = [read_checkpoint(entry.source, entry.revision) for entry in args.checkpoints]
-            adapters = [read_adapter(name, source) for name, source in args.adapters.items()]
-        except ConfigError as error:
-            raise ConfigError(f"{args.name}: {error}") from None
-        fleet = fleet_of(live_nodes())
-        model = check_engines(fit_model(args, checkpoints, fleet, adapters), fleet)
-    # An empty user_config makes Serve call `reconfigure` even when the config gives none.
-    ingress = serve.deployment(Ingress, name=INGRESS, user_config={}, **_FRONT)
-    return ingress.bind(model, [_bind(placement) for placement in model.placements])
+        args, digest = parse_model_args(given), digest_of(given)
+        groundwork: Groundwork = ask_planner("groundwork", args.name, digest)
+        known, up = fleet_of(groundwork.nodes), fleet_of(live_nodes())
+        if groundwork.running:
+            recipe, before = groundwork.running
+            model = check_engines(recipe.extend(before, known), up, spare=before.placements)
+        else:
+            pins = groundwork.commits
+            try:
+                checkpoints = [
+                    read_anywhere(read_checkpoint, entry.source, pins.get(str(index), entry.revision))
+                    for index, entry in enumerate(args.checkpoints)
+                ]
+                adapters = [
+                    read_anywhere(read_adapter, name, source, pins.get(f"adapter {name}"))
+                    for name, source in args.adapters.items()
+                ]
+            except ConfigError as error:
+                raise ConfigError(f"{args.name}: {error}") from None
+            recipe = Recipe(digest, args, tuple(checkpoints), tuple(adapters))
+            model = check_engines(recipe.fit(known), up)
+            await_weights(model, groundwork.pools_in_use, up)
+        ask_planner("built", recipe, model)
+    # With the same `args`, Serve replaces an ingress only if its options differ. An empty user_config
+    # makes it call `reconfigure` even when the config gives none.
+    variables = {"MIXFLEET_PLACEMENTS": digest_of(sorted(placement.name for placement in model.placements))}
+    options = _ON_HEAD | {"runtime_env": {"env_vars": variables}}
+    ingress = serve.deployment(Ingress, name=INGRESS, user_config={}, ray_actor_options=options, **_FRONT)
+    return ingress.bind(recipe, model, [_bind(placement) for placement in model.placements])
 
 
 def build_gateway(given: dict[str, Any]) -> serve.Application:
+    """The deployment on the head answers handles, whether or not it listens."""
     with _building():
         args = GatewayArgs.parse(given, "gateway").with_full_paths()
-        args.check_files()
-        check_port(args)
-    return serve.deployment(Gateway, name="gateway", **_FRONT).bind(args)
+        check_gateway(args)
+    others = [host for host in args.hosts if host != head_host()]
+    bound = [
+        serve.deployment(
+            Gateway,
+            name=f"gateway-{host}",
+            ray_actor_options={"num_cpus": 0, "label_selector": on_host(host)},
+            **_FRONT,
+        ).bind(args, True, [])
+        for host in others
+    ]
+    head = serve.deployment(Gateway, name="gateway", ray_actor_options=_ON_HEAD, **_FRONT)
+    return head.bind(args, len(others) < len(args.hosts) or not others, bound)
 
 
 def _bind(placement: Placement) -> serve.Application:
@@ -95,7 +127,7 @@ def _bind(placement: Placement) -> serve.Application:
         max_surge_percent=1,
         health_check_period_s=1,
         graceful_shutdown_wait_loop_s=0.1,
-        graceful_shutdown_timeout_s=LONGEST_DRAIN_S + 30,
+        graceful_shutdown_timeout_s=LONGEST_END_S,
         logging_config=_QUIET,
     )
     return deployment.bind(placement)

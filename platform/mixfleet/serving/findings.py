@@ -2,13 +2,16 @@
 
 from collections.abc import Iterable, Iterator
 
+from mixfleet.cluster.serve_api import last_words
 from mixfleet.hardware.drivers import differing_drivers
 from mixfleet.hardware.nvml import CardState
 from mixfleet.scheduling.health import below_data_sheet
 from mixfleet.scheduling.speed import data_sheet_speed
 from mixfleet.serving.accounts import Accounts
 from mixfleet.serving.ledger import Ledger
+from mixfleet.serving.replan import hints
 from mixfleet.serving.roster import KnownModel
+from mixfleet.state import release
 
 
 def problems(ledger: Ledger, accounts: Accounts, models: Iterable[KnownModel]) -> Iterator[str]:
@@ -18,22 +21,28 @@ def problems(ledger: Ledger, accounts: Accounts, models: Iterable[KnownModel]) -
 
 
 def warnings(ledger: Ledger, models: Iterable[KnownModel]) -> Iterator[str]:
-    yield from differing_drivers({node.host: node.driver for node in ledger.nodes.values()})
+    yield from differing_drivers({node.host: node.driver for node in ledger.hosts.nodes.values()})
+    up = {node.host for node in ledger.hosts.nodes.values()}
+    for host in sorted({node.host for node in ledger.hosts.known} - up):
+        if not ledger.hosts.is_drained(host):
+            yield f"{host} is away. If it is gone for good, `mixfleet drain {host}` ends this warning."
     for known in models:
+        yield from hints(known, ledger.hosts.fleet)
         yield from _warnings(ledger, known)
 
 
 def _fleet_problems(ledger: Ledger, accounts: Accounts) -> Iterator[str]:
     roster = ledger.roster
-    yield from filter(None, (ledger.records.problem, accounts.problem))
-    for node in ledger.nodes.values():
+    yield from filter(None, (ledger.records.memory.problem, ledger.hosts.memory.problem, accounts.problem))
+    for host in sorted({node.host for node in ledger.hosts.nodes.values() if node.release not in (None, release())}):
+        yield f"{host} runs another mixfleet than the head. Install the same on both, and restart their nodes."
+    for node in ledger.hosts.nodes.values():
         for card in node.cards:
             if causes := accounts.cards.get(card, CardState()).throttled_by:
                 yield f"{node.host}: card {card} is throttled by {' and '.join(causes)}. Check its cooling and power."
     for app, view in roster.apps.items():
         if view.status in ("DEPLOY_FAILED", "UNHEALTHY") and not (app in roster.models and view.running):
-            lines = view.message.strip().splitlines() or [view.status]
-            said = lines[-1] if "Traceback" in view.message else "\n".join(lines)
+            said = last_words(view.message) or view.status
             stays = (
                 " What was running stays up, and does not scale until this is fixed." if app in roster.models else ""
             )
@@ -48,18 +57,27 @@ def _problems(ledger: Ledger, known: KnownModel) -> Iterator[str]:
     model = known.report.model
     if known.report.problem:
         yield known.report.problem
-    yield from model.absences(ledger.fleet)
+    yield from model.absences(ledger.hosts.fleet)
     if model.name in ledger.unmet:
         yield f"{model.name}: {ledger.unmet[model.name]}."
     for placement in model.placements:
         replicas = ledger.replicas_of(known, placement)
         current = sum(r.serving and r.report.version == known.report.version for r in replicas)
         failure = known.failures.get(placement.name)
+        obstacles = ledger.obstacles.get((known.report.app, placement.name))
+        faults = {
+            node: why
+            for (name, node), why in known.faults.items()
+            if name == placement.name and node in ledger.hosts.nodes
+        }
+        faults |= obstacles.faults if obstacles else {}
         if failure and (failure.lasting or current < ledger.wanted_of(known, placement)):
-            yield f"{model.name}: {placement.name} failed on {ledger.host_of(failure.node)}: {failure.reason}."
+            faults[failure.node] = failure.reason
+        for node, why in faults.items():
+            yield f"{model.name}: {placement.name} failed on {ledger.hosts.name_of(node)}: {why}."
         for replica in replicas:
             if reason := replica.fault:
-                host = ledger.host_of(replica.report.node)
+                host = ledger.hosts.name_of(replica.report.node)
                 yield f"{model.name}: replica {replica.report.id} on {host} is degraded: {reason}."
     if any(router.out_of_reach for router in ledger.roster.routers(model.name)):
         yield (

@@ -16,6 +16,7 @@ from mixfleet.config.settings import Settings
 from mixfleet.errors import ConfigError
 from mixfleet.scheduling.fit import check_pool_name
 from mixfleet.scheduling.placement import Model
+from mixfleet.scheduling.recipe import Recipe
 from mixfleet.serving.link import PlannerAway, PlannerLink, RouteFollower
 from mixfleet.serving.reports import ModelReport
 
@@ -23,12 +24,12 @@ _REPORT_S = 1
 
 
 class Ingress(HandleMethods):
-    async def __init__(self, model: Model, placements: list[Any]) -> None:  # type: ignore[misc]
+    async def __init__(self, recipe: Recipe, model: Model, placements: list[Any]) -> None:  # type: ignore[misc]
         """`placements` are handles, bound only to make those deployments part of the application."""
         context = serve.get_replica_context()
         keep_refusals_out_of_logs()
         self.dispatcher = Dispatcher()
-        self._report = ModelReport(context.app_name, context.code_version or "", time.time(), model, Settings())
+        self._report = ModelReport(context.app_name, context.code_version or "", time.time(), recipe, model, Settings())
         self._link = PlannerLink()
         self._follower = RouteFollower(self._link, self.dispatcher, only=model.name)
         self._reporting: asyncio.Task[None] | None = None

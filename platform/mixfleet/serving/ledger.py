@@ -1,7 +1,5 @@
-"""The planner's reasoning: from what has been reported to replica counts and routes. It does not touch Ray."""
+"""The planner's reasoning: from what has been reported to replica counts. It does not touch Ray."""
 
-import uuid
-import zlib
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,57 +8,58 @@ from statistics import median
 from mixfleet.engines.kinds import ENGINES
 from mixfleet.hardware.pools import Node
 from mixfleet.scheduling.capacity import Performance, typical_speed
-from mixfleet.scheduling.fleet import Fleet, Site, fleet_of
-from mixfleet.scheduling.health import Record, degradation
-from mixfleet.scheduling.minimums import Claim
+from mixfleet.scheduling.occupancy import Running
 from mixfleet.scheduling.placement import Model, Placement
-from mixfleet.scheduling.reconcile import Running, Step, reconcile
-from mixfleet.scheduling.routes import Endpoint, Load, Route
+from mixfleet.scheduling.reconcile import Hindrances, reconcile
 from mixfleet.scheduling.scaling import Scaler
 from mixfleet.scheduling.sizing import Need
 from mixfleet.scheduling.speed import data_sheet_speed
-from mixfleet.serving.records import Records, settings_digest
-from mixfleet.serving.reports import Briefing, Deployment, GatewayReport, Orders, ReplicaReport, Target
+from mixfleet.scheduling.step import Step
+from mixfleet.serving.downloads import Downloads
+from mixfleet.serving.hosts import Hosts
+from mixfleet.serving.obstacles import Obstacles, find_obstacles
+from mixfleet.serving.records import Records
+from mixfleet.serving.reports import Deployment, GatewayReport, Orders, ReplicaReport, Target
 from mixfleet.serving.roster import KnownModel, KnownReplica, Roster
 
 # A new planner waits this long for those that are running to report, before it acts without them.
 _SETTLE_S = 6
-_STARVED_S = 3
 
 
 class Ledger:
-    def __init__(self, records: Records, now: float) -> None:
+    def __init__(self, records: Records, hosts: Hosts, now: float) -> None:
         self.roster = Roster()
         self.records = records
+        self.hosts = hosts
         self.scaler = Scaler()
-        self.fleet: Fleet = {}
-        self.nodes: dict[str, Node] = {}
+        self.downloads = Downloads()
         self.settled = False
         self.wanted: dict[Deployment, int] = {}
         self.unmet: dict[str, str] = {}
         self.step = Step()
-        self.routes: dict[str, Route] = {}
-        self.routes_version = ""
-        self._unheard: frozenset[str] = frozenset()
-        self._usable: dict[str, Model] = {}
+        self.closed: frozenset[str] = frozenset()
+        self.usable: dict[str, Model] = {}
+        """Each model, less the placements that cannot start."""
+        self.obstacles: dict[Deployment, Obstacles] = {}
+        self.retired: dict[str, list[KnownReplica]] = {}
+        """By model, the replicas of placements that its new `args` lack. They serve until new ones do."""
+        self.upcoming: dict[str, Model] = {}
+        """By name, each model as it was last built. Its ingress may be yet to report."""
         self._born = now
         self._by_deployment: dict[Deployment, list[KnownReplica]] = {}
         self._targets: dict[Deployment, int] = {}
         self._start_s: dict[Deployment, float] = {}
-        self._starved_since: dict[tuple[str, str], float] = {}
         self._strangers: dict[str, float] = {}
 
-    def see_nodes(self, nodes: list[Node]) -> None:
-        arrived = {node.pool.name for node in nodes if node.key not in self.nodes}
-        self.nodes, self.fleet = {node.key: node for node in nodes}, fleet_of(nodes)
+    def see_nodes(self, nodes: list[Node], now: float) -> None:
+        arrived = {node.pool.name for node in nodes if node.key not in self.hosts.nodes}
+        self.roster.lose(self.hosts.nodes.keys() - {node.key for node in nodes})
+        self.hosts.see(nodes, now)
         for model in self.roster.models.values():
             # A host that has just joined may be the one that was repaired.
             for placement in model.report.model.placements:
                 if placement.pool.name in arrived:
                     model.failures.pop(placement.name, None)
-
-    def host_of(self, node: str) -> str:
-        return self.nodes[node].host if node in self.nodes else "a lost host"
 
     def replicas_of(self, model: KnownModel, placement: Placement) -> list[KnownReplica]:
         return self._by_deployment.get((model.report.app, placement.name), [])
@@ -70,33 +69,28 @@ class Ledger:
 
     def orders_for(self, report: ReplicaReport, now: float) -> Orders:
         self.roster.hear_replica(report, now)
-        replica, model = self.roster.replicas.get(report.id), self.roster.models.get(report.deployment[0])
-        failure = model.resting(report.deployment[1], now) if model and model.report.version == report.version else None
+        app, name = report.deployment
+        replica, model = self.roster.replicas.get(report.id), self.roster.models.get(app)
+        current = bool(model and model.report.version == report.version)
+        failure = model.resting(name, now) if model and current else None
+        refusal = failure.reason if failure and failure.lasting else None
+        if report.node in self.hosts.shut:
+            refusal = "its host is drained"
+        elif current and (obstacles := self.obstacles.get(report.deployment)):
+            refusal = refusal or obstacles.faults.get(report.node)
+        upcoming = self.upcoming.get(model.report.model.name) if model else None
         return Orders(
-            bool(replica and replica.told_to_stop),
-            bool(failure and not failure.lasting),
-            failure.reason if failure and failure.lasting else None,
+            stop=bool(replica and replica.told_to_stop),
+            wait=bool(failure and not failure.lasting),
+            refusal=refusal,
+            linger=bool(upcoming and current and all(p.name != name for p in upcoming.placements))
+            or bool(model and model.placement(name) is None),
         )
 
     def hear_gateway(self, report: GatewayReport, now: float) -> None:
         self.roster.hear_gateway(report, now)
         for name, router in report.routers.items():
             self.scaler.meters[name].add(router.demand, now)
-
-    def briefing(self, report: GatewayReport) -> Briefing:
-        routes = {name: route for name, route in self.routes.items() if report.only in (None, name)}
-        others = {}
-        for name in routes:
-            busy = [router for router in self.roster.routers(name, but=report.id) if router.loads or router.demand]
-            loads: dict[str, Load] = defaultdict(Load)
-            for router in busy:
-                for id, load in router.loads.items():
-                    loads[id] = Load(*map(sum, zip(loads[id], load, strict=True)))
-            if busy:
-                others[name] = dict(loads), len(busy)
-        if self.routes_version in ("", report.routes_version) or (report.only and not routes):
-            return Briefing(report.routes_version, None, others)
-        return Briefing(self.routes_version, routes, others, self._unheard)
 
     def targets(self, running: Mapping[Deployment, frozenset[str]], now: float) -> dict[Deployment, Target]:
         """A deployment with no target keeps its count."""
@@ -121,34 +115,14 @@ class Ledger:
             self._by_deployment[replica.report.deployment].append(replica)
         served = roster.served()
         self._size(served, now)
+        self._survey(served, now)
         self._act(served, now)
-        routes = {name: self._route(model, now) for name, model in served.items()}
-        unheard = frozenset(
-            app for app, view in roster.apps.items() if app not in roster.models and view.may_be_a_model
-        )
-        if (routes, unheard) != (self.routes, self._unheard) or not self.routes_version:
-            self.routes, self._unheard, self.routes_version = routes, unheard, uuid.uuid4().hex
+        self.retired = {name: self._retire(known) for name, known in served.items()}
 
-    def judge_speeds(self) -> None:
-        for model in self.roster.models.values():
-            for placement in model.report.model.placements:
-                twins = [r for r in self.replicas_of(model, placement) if r.measured]
-                for replica in twins:
-                    assert replica.measured
-                    node = self.nodes.get(replica.report.node)
-                    setup = {
-                        "driver": node.driver if node else None,
-                        "engine version": replica.report.engine_version,
-                    }
-                    now = Record(replica.measured, setup | {"engine settings": settings_digest(placement)})
-                    others = [twin.measured for twin in twins[:16] if twin is not replica and twin.measured]
-                    replica.degraded = degradation(now, others, self.records.get(placement))
-                    if (
-                        not replica.degraded
-                        and not replica.report.degraded
-                        and replica.report.version == model.report.version
-                    ):
-                        self.records.offer(placement, now)
+    def closing(self) -> dict[Node, int]:
+        """The nodes to keep Ray off, and how many replicas each has."""
+        replicas, nodes = Counter(r.report.node for r in self.roster.replicas.values()), self.hosts.nodes
+        return {nodes[key]: replicas[key] for key in self.step.close & nodes.keys()}
 
     def waiting(self, model: str) -> Counter[str | None]:
         return sum((Counter(router.waiting) for router in self.roster.routers(model)), Counter())
@@ -157,7 +131,7 @@ class Ledger:
         loads = (Counter({id: int(load.requests) for id, load in r.loads.items()}) for r in self.roster.routers(model))
         return sum(loads, Counter())
 
-    def _performance(self, model: KnownModel, placement: Placement) -> Performance:
+    def performance(self, model: KnownModel, placement: Placement) -> Performance:
         replicas, record = self.replicas_of(model, placement), self.records.get(placement)
         learned = typical_speed(r.measured for r in replicas if r.measured) or (
             record.measured.speed if record else None
@@ -175,27 +149,44 @@ class Ledger:
             measured=learned is not None,
         )
 
+    def _staying(self, known: KnownModel, placement: Placement) -> int:
+        replicas = self.replicas_of(known, placement)
+        return sum(not (replica.leaving or replica.report.node in self.hosts.shut) for replica in replicas)
+
     def _size(self, served: Mapping[str, KnownModel], now: float) -> None:
-        needs, self._usable = [], {}
+        needs, self.usable = [], {}
         before: dict[Placement, int] = {}
         for name, known in served.items():
             model = known.report.model
-            staying = {p: sum(not r.leaving for r in self.replicas_of(known, p)) for p in model.placements}
+            staying = {p: self._staying(known, p) for p in model.placements}
             resting = {p: failure for p in model.placements if (failure := known.resting(p.name, now))}
             before |= {p: self.wanted.get((known.report.app, p.name), staying[p]) for p in model.placements}
             # Where a checkpoint cannot start at all, its next pool gets a try.
             dead = {p: failure.lasting for p, failure in resting.items() if failure.lasting and not staying[p]}
             lost = {p.entry for p, lasting in dead.items() if lasting == "anywhere"}
             usable = tuple(p for p in model.placements if p not in dead and p.entry not in lost)
-            model = self._usable[name] = replace(model, placements=usable or tuple(dead)).on(self.fleet)
-            performance = {p: self._performance(known, p) for p in model.placements}
+            model = self.usable[name] = replace(model, placements=usable or tuple(dead)).on(self.hosts.open)
+            performance = {p: self.performance(known, p) for p in model.placements}
             open = self.open_requests(name).total()
             needs.append(Need(model, known.report.settings, performance, self.waiting(name), open, resting))
-        allocation = self.scaler.decide(needs, before, self.fleet, now)
+        allocation = self.scaler.decide(needs, before, self.hosts.open, now)
         self.unmet = allocation.unmet
         self.wanted = {(served[p.model].report.app, p.name): allocation.counts.get(p, 0) for p in before}
         for name in self.scaler.meters.keys() - served.keys():
             del self.scaler.meters[name]
+
+    def _survey(self, served: Mapping[str, KnownModel], now: float) -> None:
+        """Have the weights of what is wanted fetched, and note which hosts cannot take it."""
+        self.obstacles = {}
+        for known in served.values():
+            for placement in known.report.model.placements:
+                site = self.hosts.open.get(placement.pool.name)
+                if site and (self.wanted_of(known, placement) or placement.name in known.failures):
+                    self.downloads.want(placement.files, site.nodes, now)
+                    first = not self.replicas_of(known, placement)
+                    found = find_obstacles(known, placement, site.nodes, self.downloads, first, now)
+                    self.obstacles[known.report.app, placement.name] = found
+                    known.note_faults(placement.name, found.faults, len(found.faults) == len(site.nodes), now)
 
     def _act(self, served: Mapping[str, KnownModel], now: float) -> None:
         apps = {model.report.app: model for model in served.values()}
@@ -215,78 +206,43 @@ class Ledger:
                     leaving=replica.leaving,
                     outdated=bool(model and model.report.version != report.version),
                     load=-1 if replica.degraded else open[id],
+                    stale=replica.stale,
+                    moving=id in self.step.move,
+                    drained=report.node in self.hosts.shut,
                 )
             )
-        placements = {p: app for app, model in apps.items() for p in model.report.model.placements}
-        wanted = {p: self.wanted[app, p.name] for p, app in placements.items()}
-        resting = [p for p, app in placements.items() if apps[app].resting(p.name, now)]
-        self.step = reconcile(wanted, running, self.fleet, resting)
-        self._targets = {(placements[p], p.name): target for p, target in self.step.targets.items()}
+        deployments = {p: (app, p.name) for app, model in apps.items() for p in model.report.model.placements}
+        hindrances = Hindrances(
+            resting={p for p, (app, name) in deployments.items() if apps[app].resting(name, now)},
+            barred={p: o.awaited | o.faults for p, key in deployments.items() if (o := self.obstacles.get(key))},
+            drained=list(self.hosts.shut.values()),
+            closed=self.closed,
+            asked={p: self._targets.get(key, 0) for p, key in deployments.items()},
+            unmet=self.unmet,
+        )
+        self.step = reconcile(
+            {p: self.wanted[key] for p, key in deployments.items()}, running, self.hosts.open, hindrances
+        )
+        self._targets = {deployments[p]: target for p, target in self.step.targets.items()}
         for id in self.step.stop:
             self.roster.replicas[id].told_to_stop = True
 
-    def _route(self, known: KnownModel, now: float) -> Route:
-        model, settings = known.report.model, known.report.settings
-        serving = {p: [r for r in self.replicas_of(known, p) if r.serving] for p in model.placements}
-        formats = tuple(dict.fromkeys(placement.format for placement in model.placements))
-        ready = tuple((p, len(replicas)) for p, replicas in serving.items() if replicas)
-        claim = Claim(self._usable[model.name], settings.replicas)
-        return Route(
-            model=model.name,
-            task=model.placements[0].task,
-            context=model.placements[0].context,
-            formats=formats,
-            endpoints=tuple(self._endpoint(known, p, r) for p, replicas in serving.items() for r in replicas),
-            settings=settings,
-            ready=claim.meets_min(ready),
-            hopeless={format: why for format in formats if (why := self._hopeless(known, format, now))},
-            adapters=tuple(adapter.name for adapter in model.placements[0].adapters),
-            media_domains=tuple(sorted(set.intersection(*map(_media_domains, model.placements)))),
-            local_media=all(p.engine_args.args.get("allowed-local-media-path") for p in model.placements),
-            app=known.report.app,
-            created=int(known.report.began),
-        )
-
-    def _endpoint(self, model: KnownModel, placement: Placement, replica: KnownReplica) -> Endpoint:
-        if replica.endpoint is None:
-            report, does = replica.report, self._performance(model, placement)
-            replica.endpoint = Endpoint(
-                id=report.id,
-                format=placement.format,
-                pool=placement.pool.name,
-                speed=replica.measured.speed if replica.measured else does.speed,
-                most_running=does.most_running,
-                cache_tokens=report.cache_tokens or does.cache_tokens,
-                entry=zlib.crc32(repr((placement.checkpoint.location, placement.checkpoint.weight_files)).encode()),
-                address=report.address,
-                secret=report.secret,
-                metered=bool(report.cards) and not self.fleet.get(placement.pool.name, Site(placement.pool)).described,
-                engine=placement.engine,
-                ignores=ENGINES[placement.engine].ignores,
-            )
-        return replica.endpoint
-
-    def _hopeless(self, known: KnownModel, format: str, now: float) -> str | None:
-        """Why a request for this format should be refused, and not kept waiting."""
-        name, app = known.report.model.name, known.report.app
-        placements = [p for p in known.report.model.placements if p.format == format]
-        if any(r.serving for p in placements for r in self.replicas_of(known, p)):
-            return None
-        failures = {p: failure for p in placements if (failure := known.resting(p.name, now))}
-        failures = {p: f for p, f in failures.items() if f.persistent}
-        wanted = [p for p in placements if self.wanted[app, p.name]]
-        if failures and all(p in failures for p in wanted):
-            return next(iter(failures.values())).reason
-        waiting = self.waiting(name)
-        others = any(self.wanted[app, p.name] for p in known.report.model.placements)
-        if wanted or not (waiting[format] or (waiting[None] and not others)):
-            self._starved_since.pop((name, format), None)
-            return None
-        if now - self._starved_since.setdefault((name, format), now) < _STARVED_S:
-            return None
-        return self.unmet.get(name) or f"no card is free for its {format} checkpoint, or `replicas.max` forbids one"
-
-
-def _media_domains(placement: Placement) -> set[str]:
-    domains = placement.engine_args.args.get("allowed-media-domains") or []
-    return set(map(str, domains if isinstance(domains, list) else [domains]))
+    def _retire(self, known: KnownModel) -> list[KnownReplica]:
+        """One goes for each new replica that serves, and one at a time where anything waits for its pool's cards."""
+        placements = known.report.model.placements
+        old = [
+            replica
+            for (app, name), replicas in self._by_deployment.items()
+            if app == known.report.app and known.placement(name) is None
+            for replica in replicas
+        ]
+        serving = [replica for replica in old if replica.serving and replica.endpoint]
+        ready = sum(replica.serving for p in placements for replica in self.replicas_of(known, p))
+        kept = serving[: max(0, sum(self.wanted_of(known, p) for p in placements) - ready)]
+        crowded = {placement.pool.name for placement in self.step.crowded}
+        if len(kept) == len(old):
+            in_the_way = [replica for replica in kept if replica.endpoint and replica.endpoint.pool in crowded]
+            kept = [replica for replica in kept if replica not in in_the_way[:1]]
+        for replica in old:
+            replica.told_to_stop |= replica not in kept
+        return kept

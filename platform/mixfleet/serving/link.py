@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import itertools
 import time
 import uuid
 from typing import Any
 
-from ray.exceptions import RayError
+import ray
+from ray.exceptions import RayError, RayTaskError
 
 from mixfleet.api.dispatcher import Dispatcher
 from mixfleet.errors import MixfleetError
@@ -15,6 +17,8 @@ from mixfleet.serving.planner import find_planner
 from mixfleet.serving.reports import Briefing, GatewayReport, RouterReport
 
 _TIMEOUT_S = 10
+_PATIENCE_S = 120
+_TRIES = 3
 _BUSY_S = 0.25
 
 
@@ -37,27 +41,50 @@ class PlannerLink:
                     self._planner = await asyncio.shield(self._finding)
                 return await getattr(self._planner, method).remote(*args)
         except (RayError, TimeoutError, ValueError) as error:
-            self._planner = None
-            raise PlannerAway(f"The planner does not answer ({type(error).__name__}). Try again shortly.") from error
+            failure = _explained(error)
+            if isinstance(failure, PlannerAway):
+                self._planner = None
+            raise failure from error
+
+
+def ask_planner(method: str, *args: Any) -> Any:
+    """For a builder or a command, which can wait for a planner that is starting or being replaced."""
+    tries = itertools.count(1)
+    while True:
+        try:
+            return ray.get(getattr(find_planner(), method).remote(*args), timeout=_PATIENCE_S)
+        except (RayError, ValueError) as error:
+            if next(tries) == _TRIES or not isinstance(_explained(error), PlannerAway):
+                raise _explained(error) from error
+            time.sleep(1)
+
+
+def _explained(error: Exception) -> MixfleetError:
+    if isinstance(error, RayTaskError) and isinstance(error.cause, MixfleetError):
+        return error.cause
+    return PlannerAway(f"The planner does not answer ({type(error).__name__}). Check that the head is up.")
 
 
 class RouteFollower:
     """Reports a dispatcher's traffic and keeps its routes current. With the planner away, the last routes stay."""
 
-    def __init__(
-        self, link: PlannerLink, dispatcher: Dispatcher, only: str | None = None, listens: tuple[str, int] | None = None
-    ) -> None:
-        self._link, self._dispatcher, self._only, self._listens = link, dispatcher, only, listens
+    def __init__(self, link: PlannerLink, dispatcher: Dispatcher, only: str | None = None) -> None:
+        self.listens: tuple[str, int] | None = None
+        self.closed = self.host_stops = False
+        self._link, self._dispatcher, self._only = link, dispatcher, only
         self._id, self._version = uuid.uuid4().hex, ""
         self._told: dict[str, int] = {}
         self.task = asyncio.create_task(self._follow())
 
-    async def close(self) -> None:
-        """The last requests' usage is handed over first."""
+    async def hand_in(self) -> None:
+        """Wait until the planner has the last requests' usage."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_TIMEOUT_S):
                 while self._dispatcher.outbox:
                     await asyncio.sleep(_BUSY_S / 5)
+
+    async def close(self) -> None:
+        await self.hand_in()
         self.task.cancel()
         await asyncio.to_thread(self._dispatcher.close)
 
@@ -68,7 +95,15 @@ class RouteFollower:
             routers = {name: _describe(router, self._told) for name, router in dispatcher.admission.routers.items()}
             batch, running = dispatcher.outbox.batch(), list(dispatcher.running)
             report = GatewayReport(
-                self._id, routers, self._version, self._only, self._listens, batch, running, time.monotonic()
+                self._id,
+                routers,
+                self._version,
+                self._only,
+                self.listens,
+                batch,
+                running,
+                time.monotonic(),
+                self.closed,
             )
             exchange = asyncio.create_task(self._exchange(report))
             if report.busy:
@@ -89,6 +124,8 @@ class RouteFollower:
             briefing = Briefing(self._version, None, {})
             self._told.clear()
             await asyncio.sleep(_BUSY_S)
+        if briefing.host_stops is not None:
+            self.host_stops = briefing.host_stops
         if briefing.stored and report.batch:
             self._dispatcher.outbox.acknowledge()
         if briefing.routes is not None:

@@ -1,20 +1,23 @@
 """Put what the planner knows into the status document."""
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from mixfleet.hardware.nvml import CardState
 from mixfleet.scheduling.capacity import LONGEST_WINDOW_S
 from mixfleet.scheduling.health import SAMPLES_TO_JUDGE
 from mixfleet.scheduling.placement import Placement
+from mixfleet.scheduling.routes import Route
 from mixfleet.serving.accounts import HISTORY_STEP_S, HISTORY_STEPS, Accounts
 from mixfleet.serving.findings import problems, warnings
 from mixfleet.serving.ledger import Ledger
 from mixfleet.serving.roster import KnownModel, KnownReplica
+from mixfleet.serving.routes import Routes
 from mixfleet.status import (
     CardStatus,
     DecisionStatus,
     FleetStatus,
+    HostStatus,
     ModelStatus,
     PlacementStatus,
     PoolStatus,
@@ -25,28 +28,54 @@ from mixfleet.telemetry.finished import Finished
 from mixfleet.telemetry.statistics import percentile
 
 
-def overview(ledger: Ledger, accounts: Accounts, now: float) -> FleetStatus:
+def overview(ledger: Ledger, routes: Routes, accounts: Accounts, troubles: list[str], now: float) -> FleetStatus:
     roster = ledger.roster
-    served = {name: known for name, known in roster.served().items() if name in ledger.routes}
+    served = {name: known for name, known in roster.served().items() if name in routes.by_model}
     apps = {known.report.app for known in served.values()}
-    building = [app for app, view in roster.apps.items() if view.status == "DEPLOYING" and app not in apps]
+    deploying = {app: view for app, view in roster.apps.items() if view.status == "DEPLOYING"}
+    # Serve waits without end for the gateway of a host that is away.
+    building = [app for app, view in deploying.items() if app not in apps and not view.running.get("gateway")]
+    downloads = ledger.downloads.unfinished()
     recent = defaultdict(list)
     for finished in accounts.traces.recent(60, time.time()):
         recent[finished.model].append(finished)
     return FleetStatus(
-        nodes=list(ledger.nodes.values()),
+        nodes=list(ledger.hosts.nodes.values()),
+        hosts=_hosts(ledger),
+        downloads=downloads,
         pools=_pools(ledger, accounts),
         models=[
-            _model(ledger, served[name], _traffic(served[name], accounts, recent[name]), now) for name in sorted(served)
+            _model(ledger, served[name], routes.by_model[name], _traffic(served[name], accounts, recent[name]), now)
+            for name in sorted(served)
         ],
-        deploying=building if ledger.settled else ["the planner"],
+        deploying=building,
+        updating=[app for app in deploying if app not in building],
         decisions=[
             DecisionStatus(now - d.at, d.model, d.placement, d.before, d.after, d.reason)
             for d in reversed(ledger.scaler.decisions)
         ],
-        problems=list(problems(ledger, accounts, served.values())),
+        problems=[*troubles, *problems(ledger, accounts, served.values())],
         warnings=list(warnings(ledger, served.values())),
     )
+
+
+def _hosts(ledger: Ledger) -> list[HostStatus]:
+    hosts = ledger.hosts
+    replicas = Counter(hosts.name_of(replica.report.node) for replica in ledger.roster.replicas.values())
+    listening = (report.listens for report, _ in ledger.roster.gateways.values() if not report.closed)
+    gateways = {hosts.name_of(listens[0]) for listens in listening if listens}
+    up, shut = ({node.host for node in nodes.values()} for nodes in (hosts.nodes, hosts.shut))
+    drivers = {node.host: node.driver for node in reversed(hosts.known)}
+    return [
+        HostStatus(
+            name,
+            "away" if name not in up else "up" if name not in shut else "draining" if replicas[name] else "drained",
+            driver,
+            replicas[name],
+            name in gateways,
+        )
+        for name, driver in sorted(drivers.items())
+    ]
 
 
 def _pools(ledger: Ledger, accounts: Accounts) -> list[PoolStatus]:
@@ -66,7 +95,7 @@ def _pools(ledger: Ledger, accounts: Accounts) -> list[PoolStatus]:
                 for card in node.cards
             ],
         )
-        for name, site in ledger.fleet.items()
+        for name, site in ledger.hosts.fleet.items()
     ]
 
 
@@ -87,9 +116,9 @@ def _traffic(known: KnownModel, accounts: Accounts, recent: list[Finished]) -> T
     )
 
 
-def _model(ledger: Ledger, known: KnownModel, traffic: TrafficStatus, now: float) -> ModelStatus:
+def _model(ledger: Ledger, known: KnownModel, route: Route, traffic: TrafficStatus, now: float) -> ModelStatus:
     model = known.report.model
-    route, open = ledger.routes[model.name], ledger.open_requests(model.name)
+    open = ledger.open_requests(model.name)
     placements = []
     for entry in model.entries:
         active = [
@@ -108,7 +137,7 @@ def _model(ledger: Ledger, known: KnownModel, traffic: TrafficStatus, now: float
                     support=placement.support.level,
                     wanted=ledger.wanted_of(known, placement),
                     ready=sum(replica.serving for replica in replicas),
-                    pending=_pending(ledger, known, placement, now),
+                    pending=pending(ledger, known, placement, now),
                     failing=bool((failure := known.failures.get(placement.name)) and failure.persistent),
                     replicas=[_replica(ledger, replica, open[replica.report.id]) for replica in replicas],
                 )
@@ -124,6 +153,7 @@ def _model(ledger: Ledger, known: KnownModel, traffic: TrafficStatus, now: float
         placements,
         traffic,
         list(route.adapters),
+        sorted({placement.pool.name for placement in model.placements}),
     )
 
 
@@ -131,7 +161,7 @@ def _replica(ledger: Ledger, replica: KnownReplica, requests: int) -> ReplicaSta
     report, measured = replica.report, replica.measured
     return ReplicaStatus(
         id=report.id,
-        host=ledger.host_of(report.node),
+        host=ledger.hosts.name_of(report.node),
         cards=list(report.cards),
         state="draining" if replica.leaving else report.state,
         for_s=report.state_s,
@@ -146,12 +176,14 @@ def _replica(ledger: Ledger, replica: KnownReplica, requests: int) -> ReplicaSta
     )
 
 
-def _pending(ledger: Ledger, known: KnownModel, placement: Placement, now: float) -> str | None:
+def pending(ledger: Ledger, known: KnownModel, placement: Placement, now: float) -> str | None:
     if failure := known.resting(placement.name, now):
         return "failed to start" if failure.lasting else f"failed; the next try is in {failure.retry_at - now:.0f} s"
     replicas = [replica for replica in ledger.replicas_of(known, placement) if not replica.leaving]
+    if waiting := ledger.step.waiting.get(placement):
+        return waiting
     if any(replica.report.version != known.report.version for replica in replicas):
         return "its engines are being replaced, one at a time"
     if len(replicas) < ledger.wanted_of(known, placement):
-        return ledger.step.waiting.get(placement, "waiting for Serve to start a replica")
+        return "waiting for Serve to start a replica"
     return None

@@ -7,19 +7,23 @@ import os
 import time
 from collections.abc import Mapping
 from dataclasses import replace
-from datetime import date
+from pathlib import Path
 from typing import Any
 
 import ray
 from ray import serve
 from ray.exceptions import ActorDiedError, RayError
 
-from mixfleet.cluster.labels import HEAD, live_nodes
+from mixfleet.cluster.labels import HEAD, head_host, head_id, live_nodes
 from mixfleet.serving.accounts import Accounts
-from mixfleet.serving.cards import CardReaders
+from mixfleet.serving.agent import Agents
+from mixfleet.serving.commits import Commits
+from mixfleet.serving.gates import Gates
 from mixfleet.serving.gauges import gauges
+from mixfleet.serving.hosts import Hosts
+from mixfleet.serving.key_files import KeyNews, Stamp, next_keys
 from mixfleet.serving.ledger import Ledger
-from mixfleet.serving.overview import overview
+from mixfleet.serving.operations import Operations
 from mixfleet.serving.records import Records
 from mixfleet.serving.reports import (
     AppView,
@@ -31,13 +35,9 @@ from mixfleet.serving.reports import (
     ReplicaReport,
     Target,
 )
-from mixfleet.state import state_dir
-from mixfleet.status import FleetStatus
+from mixfleet.state import fleet_dir, state_dir
 from mixfleet.telemetry.otlp_metrics import to_otlp
 from mixfleet.telemetry.otlp_settings import exporter_for
-from mixfleet.telemetry.prometheus import render
-from mixfleet.telemetry.store import Query
-from mixfleet.telemetry.usage import Column
 
 NAME, NAMESPACE = "planner", "mixfleet"
 _THINK_S = 0.5
@@ -47,11 +47,14 @@ _IDLE_GATEWAY_S = 1
 logger = logging.getLogger("ray.serve")
 
 
-class Planner:
+class Planner(Operations):
     def __init__(self) -> None:
-        self._ledger = Ledger(Records(state_dir() / "speeds.json"), time.monotonic())
-        self._accounts = Accounts(state_dir() / "usage.db")
+        # The head's processes have a private HOME, and the Hub's token is under the real one.
+        os.environ["HOME"] = os.environ.get("MIXFLEET_USER_HOME") or str(Path.home())
+        ledger = Ledger(Records(state_dir() / "speeds.json"), Hosts(fleet_dir() / "hosts.json"), time.monotonic())
+        super().__init__(ledger, Accounts(state_dir() / "usage.db"), Commits(fleet_dir() / "commits.json"))
         self._born_ns = time.time_ns()
+        self._gates = Gates()
         self._news = asyncio.Event()
         self._new_routes = asyncio.Event()
         self._task = asyncio.get_event_loop().create_task(self._run())
@@ -69,61 +72,58 @@ class Planner:
 
     async def gateway(self, report: GatewayReport) -> Briefing:
         """An idle gateway's call is held until the routes change, so that it hears of that at once."""
-        ledger = self._ledger
-        ledger.hear_gateway(report, time.monotonic())
+        self._ledger.hear_gateway(report, time.monotonic())
         stored = self._accounts.hear(report, time.monotonic())
-        if not report.busy and ledger.briefing(report).routes is None:
+        if not report.busy and self._routes.briefing(report).routes is None:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._new_routes.wait(), _IDLE_GATEWAY_S)
-        return replace(ledger.briefing(report), stored=stored)
+        stops = bool(report.listens and self._ledger.hosts.is_closing(report.listens[0]))
+        return replace(self._routes.briefing(report), stored=stored, host_stops=stops)
+
+    async def keys(self, path: Path, seen: Stamp | None) -> KeyNews:
+        return await next_keys(path, seen)
 
     async def targets(self, running: Mapping[Deployment, frozenset[str]]) -> dict[Deployment, Target]:
         return self._ledger.targets(running, time.monotonic())
-
-    async def status(self) -> FleetStatus:
-        return overview(self._ledger, self._accounts, time.monotonic())
-
-    async def metrics(self) -> bytes:
-        return render(self._accounts.metrics.all + gauges(await self.status()))
-
-    async def traces(self, query: Query) -> list[dict[str, Any]]:
-        return self._accounts.traces.find(query)
-
-    async def usage(self, by: list[Column], since: date, until: date) -> dict[str, Any]:
-        if self._accounts.usage is None:
-            return {"usage": [], "idle": [], "problem": self._accounts.problem}
-        return self._accounts.usage.report(by, since, until)
-
-    async def listeners(self) -> set[tuple[str, int]]:
-        return {report.listens for report, _ in self._ledger.roster.gateways.values() if report.listens}
 
     async def _run(self) -> None:
         seen = asyncio.Event()
         looking = asyncio.create_task(self._look(seen))
         await seen.wait()
-        self._chores = [asyncio.create_task(chore) for chore in (self._read_cards(), self._export_metrics())]
+        self._chores = [asyncio.create_task(chore) for chore in (self._visit_nodes(), self._export_metrics())]
         while not looking.done():
-            version = self._ledger.routes_version
+            self._news.clear()
             try:
-                self._ledger.think(time.monotonic())
+                await self._think()
             except Exception:
                 logger.exception("The planner failed to decide, and keeps the counts as they are.")
-            if version != self._ledger.routes_version:
-                self._new_routes.set()
-                self._new_routes.clear()
-            self._news.clear()
             await asyncio.sleep(_THINK_S / 10)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._news.wait(), _THINK_S)
         # Its handle to Serve is dead for good. The next report starts a planner with a new one.
         ray.kill(ray.get_runtime_context().current_actor)
 
+    async def _think(self) -> None:
+        ledger = self._ledger
+        ledger.think(time.monotonic())
+        if not ledger.settled:
+            return
+        self._informed.set()
+        if self._routes.update(time.monotonic()):
+            self._new_routes.set()
+            self._new_routes.clear()
+        closed = await asyncio.to_thread(self._gates.keep, ledger.closing())
+        if closed != ledger.closed:
+            ledger.closed = closed
+            self._news.set()
+
     async def _look(self, seen: asyncio.Event) -> None:
         ledger = self._ledger
+        ledger.hosts.head = await asyncio.to_thread(lambda: (head_host(), head_id()))
         while True:
             try:
                 ledger.roster.apps = await asyncio.to_thread(_applications)
-                ledger.see_nodes(await asyncio.to_thread(live_nodes))
+                ledger.see_nodes(await asyncio.to_thread(live_nodes), time.monotonic())
             except ActorDiedError:
                 seen.set()
                 return
@@ -131,18 +131,27 @@ class Planner:
                 logger.warning("The planner cannot see the cluster: %s", error)
             else:
                 seen.set()
-            ledger.judge_speeds()
-            await asyncio.to_thread(ledger.records.save)
+            for known in ledger.roster.models.values():
+                for placement in known.report.model.placements:
+                    replicas = ledger.replicas_of(known, placement)
+                    ledger.records.judge(placement, known.report.version, replicas, ledger.hosts.nodes)
+            self._commits.see(set(ledger.roster.served()))
+            for memory in (ledger.records.memory, ledger.hosts.memory, self._commits.memory):
+                memory.save()
             await asyncio.sleep(_LOOK_S)
 
-    async def _read_cards(self) -> None:
-        ledger, accounts, readers = self._ledger, self._accounts, CardReaders()
+    async def _visit_nodes(self) -> None:
+        ledger, accounts, agents = self._ledger, self._accounts, Agents()
         while True:
-            nodes = list(ledger.nodes.values())
-            answers = await readers.read(nodes)
-            accounts.cards = {card: state for readings in answers.values() for card, state in readings.states.items()}
-            for node, readings in answers.items():
-                accounts.hear_counters(node, readings.energy, readings.now, time.monotonic())
+            nodes = list(ledger.hosts.nodes.values())
+            errands = ledger.downloads.errands(ledger.hosts.nodes, time.monotonic())
+            visits = await agents.visit(nodes, errands)
+            accounts.cards = {card: state for visit in visits.values() for card, state in visit.states.items()}
+            for node, visit in visits.items():
+                accounts.hear_counters(node, visit.energy, visit.now, time.monotonic())
+                for files, progress in zip(errands.get(node, ()), visit.downloads, strict=True):
+                    ledger.downloads.hear(node, files, progress, time.monotonic())
+                    self._news.set()
             cards_of = {id: replica.report.cards for id, replica in ledger.roster.replicas.items()}
             pool_of = {card: node.pool.name for node in nodes for card in node.cards}
             accounts.share_energy(cards_of, pool_of, set(ledger.roster.gateways), time.monotonic())

@@ -25,13 +25,15 @@ from mixfleet.telemetry.otlp_spans import export_one
 from mixfleet.telemetry.trace import Trace
 
 LONGEST_DRAIN_S = 900
+_LONGEST_LINGER_S = 3600
+LONGEST_END_S = _LONGEST_LINGER_S + LONGEST_DRAIN_S + 30
 _REPORT_S = 1
 _WATCH_S = 0.1
 # Long enough for every gateway to hear that this replica is leaving.
 _NOTICE_S = 0.6
 # After a failed start the planner lowers the target, and Serve ends this process. Raising sooner
 # would have Serve try again at once.
-_LINGER_S = 5
+_FAILED_S = 5
 _STAGES = {"starting": "check", "downloading": "download", "loading": "load", "verifying": "verify"}
 
 logger = logging.getLogger("ray.serve")
@@ -68,11 +70,15 @@ class Replica:
         except Exception as error:
             reason, lasting = (str(error), error.lasting) if isinstance(error, StartError) else (repr(error), None)
             await self._fail("" if orders.refusal or self._leaving else reason, lasting)
-            await asyncio.sleep(_LINGER_S)
+            await asyncio.sleep(_FAILED_S)
             raise StartError(f"{placement.model}: {reason}.") from None
         self._tasks.append(asyncio.create_task(self._watch(relay)))
 
     async def __del__(self) -> None:
+        # Serve deletes at once a deployment that a changed model lacks, as when its format changes.
+        deadline = time.monotonic() + _LONGEST_LINGER_S
+        while self._relay and self._leaving is None and time.monotonic() < deadline and (await self._tell()).linger:
+            await asyncio.sleep(_REPORT_S)
         await self._leave()
 
     async def _start(self) -> Relay:
@@ -82,7 +88,7 @@ class Replica:
         host = ray.util.get_node_ip_address()
         report.address, report.secret = (host, await self._relay.open(host)), self._relay.secret
         report.engine_version, report.cache_tokens = supervisor.build.version, supervisor.log.cache_tokens
-        report.setup = supervisor.setup
+        report.setup, report.engine_command = supervisor.setup, supervisor.build.command
         report.kernels = tuple(map(str, supervisor.log.kernels))
         report.unverified, report.degraded = (
             tuple(supervisor.verdict.unverified),

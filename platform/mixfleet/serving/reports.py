@@ -7,8 +7,10 @@ from typing import Literal
 from mixfleet.config.serve_file import INGRESS
 from mixfleet.config.settings import Settings
 from mixfleet.errors import Lasting
+from mixfleet.hardware.pools import Node
 from mixfleet.scheduling.health import Measured
 from mixfleet.scheduling.placement import Model
+from mixfleet.scheduling.recipe import Recipe
 from mixfleet.scheduling.routes import Demand, Load, Route
 from mixfleet.telemetry.finished import Finished
 from mixfleet.telemetry.outbox import Batch
@@ -32,6 +34,7 @@ class ReplicaReport:
     start_s: float | None = None
     address: tuple[str, int] = ("", 0)
     secret: bytes = field(default=b"", repr=False)
+    engine_command: tuple[str, ...] = ()
     engine_version: str | None = None
     cache_tokens: int | None = None
     kernels: tuple[str, ...] = ()
@@ -52,6 +55,8 @@ class Orders:
     """Its placement is backing off."""
     refusal: str | None = None
     """Why it may not start an engine at all."""
+    linger: bool = False
+    """If Serve ends it, it should serve until it is told to stop, since its model has no successor to it yet."""
 
 
 @dataclass(frozen=True)
@@ -60,9 +65,23 @@ class ModelReport:
     version: str
     began: float
     """Unix time. While one ingress replaces another, the later is believed."""
+    recipe: Recipe
     model: Model
     settings: Settings
     problem: str | None = None
+
+
+@dataclass(frozen=True)
+class Groundwork:
+    """What a model's builder needs to know."""
+
+    nodes: list[Node]
+    """With those that are away."""
+    running: tuple[Recipe, Model] | None
+    """The model as it is deployed, if from the same `args`."""
+    commits: Mapping[str, str]
+    """What these `args` were resolved to before."""
+    pools_in_use: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -89,6 +108,8 @@ class GatewayReport:
     running: Sequence[tuple[str, float]] = ()
     now: float = 0
     """On the clock of the times in `batch` and `running`."""
+    closed: bool = False
+    """It has finished its requests, and takes no more."""
 
     @property
     def busy(self) -> bool:
@@ -108,6 +129,7 @@ class Briefing:
     """Applications that exist but have not reported to this planner. A gateway keeps their routes."""
     stored: bool = False
     """The report's batch need not be sent again."""
+    host_stops: bool | None = None
 
 
 @dataclass(frozen=True)

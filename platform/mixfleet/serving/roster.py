@@ -1,8 +1,8 @@
 """Who has reported to the planner, and what they last said."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
 from mixfleet.config.serve_file import INGRESS
 from mixfleet.errors import Lasting
@@ -28,7 +28,7 @@ _FAILURES_FORGOTTEN_S = 600
 _SAMPLES_TO_PREFER = 50
 
 
-@dataclass
+@dataclass(eq=False)
 class KnownReplica:
     report: ReplicaReport
     heard: float
@@ -38,6 +38,8 @@ class KnownReplica:
     measured: Measured | None = None
     endpoint: Endpoint | None = None
     degraded: str | None = None
+    stale: bool = False
+    """Its host has another engine build by now."""
 
     @property
     def fault(self) -> str | None:
@@ -76,6 +78,8 @@ class KnownModel:
     heard: float
     failures: dict[str, Failure] = field(default_factory=dict)
     """By placement name."""
+    faults: dict[tuple[str, str], str] = field(default_factory=dict)
+    """By placement name and node, why it cannot start there."""
 
     def placement(self, name: str) -> Placement | None:
         return next((placement for placement in self.report.model.placements if placement.name == name), None)
@@ -83,6 +87,21 @@ class KnownModel:
     def resting(self, placement: str, now: float) -> Failure | None:
         failure = self.failures.get(placement)
         return failure if failure and now < failure.retry_at else None
+
+    def note_faults(self, placement: str, faults: Mapping[str, str], everywhere: bool, now: float) -> None:
+        """One host's fault rests a placement only if every other host of its pool has one too."""
+        failure = self.failures.get(placement)
+        if failure and failure.lasting == "anywhere":
+            return
+        if everywhere:
+            node, reason = next(iter(faults.items()))
+            self.failures[placement] = Failure(reason, now, 1, "on this host", node)
+        elif failure and failure.lasting:
+            del self.failures[placement]
+
+    def forgive(self, nodes: Container[str]) -> None:
+        self.faults = {key: why for key, why in self.faults.items() if key[1] not in nodes}
+        self.failures = {name: failure for name, failure in self.failures.items() if failure.node not in nodes}
 
 
 class Roster:
@@ -98,14 +117,14 @@ class Roster:
         known = self.models.get(report.app)
         if known is None or (known.report.version != report.version and known.report.began < report.began):
             self.models[report.app] = KnownModel(report, now)
-        elif known.report.version == report.version:
-            # Placements are compared by identity, so the first copy stays.
-            same = [p.name for p in known.report.model.placements] == [p.name for p in report.model.placements]
-            model = known.report.model if same else report.model
-            known.report = ModelReport(
-                report.app, report.version, known.report.began, model, report.settings, report.problem
-            )
-            known.heard = now
+        elif known.report.version == report.version and known.report.began <= report.began:
+            # Placements are compared by identity, so the first copy of each stays.
+            model = known.report.model
+            if known.report.began < report.began:
+                model = replace(
+                    report.model, placements=tuple(known.placement(p.name) or p for p in report.model.placements)
+                )
+            known.report, known.heard = replace(report, recipe=known.report.recipe, model=model), now
 
     def hear_replica(self, report: ReplicaReport, now: float) -> None:
         if report.id in self.ended:
@@ -124,7 +143,10 @@ class Roster:
             # crash after a good start is retried at once.
             count += not (last and now < last.retry_at)
             count = max(count, 1 if report.start_s is not None else 2)
-            model.failures[name] = Failure(report.failure, now, count, report.lasting, report.node)
+            lasting = report.lasting
+            if lasting == "on this host":
+                model.faults[name, report.node], lasting, count = report.failure, None, 2
+            model.failures[name] = Failure(report.failure, now, count, lasting, report.node)
 
     def hear_gateway(self, report: GatewayReport, now: float) -> None:
         self.gateways[report.id] = report, now
@@ -145,6 +167,9 @@ class Roster:
                 replica.listed = True
             elif replica.listed and now - replica.heard > 2:
                 del self.replicas[id]
+
+    def lose(self, nodes: Container[str]) -> None:
+        self.replicas = {id: replica for id, replica in self.replicas.items() if replica.report.node not in nodes}
 
     def expire(self, now: float) -> None:
         for id in [id for id, replica in self.replicas.items() if now - replica.heard > _REPLICA_SILENCE_S]:
