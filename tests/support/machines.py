@@ -69,7 +69,9 @@ class Machine:
             while :; do sleep 3600 & wait; done
         """
         spaces = ["--net", "--uts", "--pid", "--mount-proc", "--fork", "--kill-child"]
-        self._power = subprocess.Popen(["unshare", *spaces, "bash", "-ec", script], stdout=subprocess.PIPE)
+        self._power = subprocess.Popen(
+            ["unshare", *spaces, "bash", "-ec", script], stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        )
         assert self._power.stdout.readline() == b"up\n"
         (self._init,) = psutil.Process(self._power.pid).children()
         ip(f"link add {link} type veth peer name eth0 address 02:00:00:00:00:0{self.number} netns {self._init.pid}")

@@ -69,8 +69,9 @@ def choose(
     mean_output: float,
     room: float,
     reserved: Container[Lane],
+    may_try: bool,
 ) -> Choice:
-    """`room` is the share of what a replica can carry that this job may fill."""
+    """`room` is the share of what a replica can carry that this job may fill. One that `may_try` has no prefix to lose."""
     best, nearest, reachable = None, None, False
     best_score = nearest_score = soonest = math.inf
     deadline = job.arrived + limits.first_token - now if hold_back and job.standing == "on time" else math.inf
@@ -95,6 +96,9 @@ def choose(
         else:
             score = token / min(limits.token, 1) + _FIRST_TOKEN_WEIGHT * first / min(limits.first_token, 10)
             score += _READING_WEIGHT * reading / min(limits.first_token, 10) + _LAST_RESORT * too_slow
+        if may_try and not requests and lane.on_trial and lane.endpoint.speed.token_s(0, 1) < limits.token:
+            # A replica that began slowly would otherwise be shunned, and never measured well enough to be reported.
+            score, too_slow = 0, False
         if lane in reserved:
             continue
         if score < nearest_score:

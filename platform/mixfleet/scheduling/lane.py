@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Container, Hashable, Sequence
 from dataclasses import replace
 
-from mixfleet.scheduling.health import Measured
+from mixfleet.scheduling.health import SAMPLES_TO_JUDGE, Measured
 from mixfleet.scheduling.job import Job, Outcome
 from mixfleet.scheduling.routes import Endpoint, Load
 from mixfleet.scheduling.speed import Regression, Speed
@@ -35,6 +35,8 @@ class Lane:
         self._gateways = 0
         self._usual = [Mean(0, worth=0) for _ in range(3)]
         self.down_until = 0.0
+        self.on_trial = False
+        """It has answered, but too few requests for its speed to be judged."""
         self.first_steps, self.read_s = _STEPS_TO_FIRST_TOKEN, max(speed.prefill, _INSTANT)
         self._decode = Regression((speed.step, speed.context, speed.request, speed.prefill))
         self._first = Regression((self.first_steps, self.read_s))
@@ -99,6 +101,7 @@ class Lane:
             self.read_by = self._debt = self.context = self.prefill = self.cache = 0
         if outcome and now > job.sent:
             self._learn(job, now, outcome)
+            self.on_trial = 0 < self.samples < SAMPLES_TO_JUDGE
 
     def observe_others(self, load: Load, gateways: int, now: float) -> None:
         self._advance(now)

@@ -122,9 +122,8 @@ class Router:
                 hold_back = bool(self.limits) and not self.out_of_reach
                 room = _ROOM[turn] if hold_back or turn == "flex" else 1
                 mean_output = max(1.0, self.traffic.output.value)
-                choice = choose(
-                    job, self._candidates(job, now), now, self.limits, hold_back, mean_output, room, reserved
-                )
+                lanes, may_try = self._candidates(job, now), bool(job.output) and not self._holder_of(job)
+                choice = choose(job, lanes, now, self.limits, hold_back, mean_output, room, reserved, may_try)
                 doomed = not choice.reachable or now + choice.soonest_s > job.arrived + self.limits.first_token
                 if hold_back and turn == "on time" and doomed and choice.nearest:
                     line.add(job, "late")

@@ -16,6 +16,10 @@ class Gates:
         self._groups: dict[tuple[str, int], Any] = {}
         self._shut: set[tuple[str, int]] = set()
 
+    @property
+    def any(self) -> bool:
+        return bool(self._groups)
+
     def keep(self, closing: Mapping[Node, int]) -> frozenset[str]:
         """`closing` says how many replicas each node has. Returns the nodes that are closed by now."""
         wanted = {(node.key, replicas): node for node, replicas in closing.items()}

@@ -112,7 +112,8 @@ class Planner(Operations):
         if self._routes.update(time.monotonic()):
             self._new_routes.set()
             self._new_routes.clear()
-        closed = await asyncio.to_thread(self._gates.keep, ledger.closing())
+        closing = ledger.closing()
+        closed = await asyncio.to_thread(self._gates.keep, closing) if closing or self._gates.any else frozenset()
         if closed != ledger.closed:
             ledger.closed = closed
             self._news.set()
