@@ -1,0 +1,3 @@
+# A host with no GPU, which forms the pool `cpu`.
+hosts:
+  - name: laptop
