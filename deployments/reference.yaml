@@ -7,6 +7,7 @@ applications:
     args:
       host: 0.0.0.0
       keys: /etc/mixfleet/keys.yaml
+      hosts: [ada-1, ada-2]
 
   - name: large
     route_prefix: null

@@ -55,6 +55,7 @@ class Machine:
         self.env = env | fake_nvml(self.folder, *(nvml_card(card, f"GPU-{name}-{n}") for n in range(count)))
         self.env |= {"MIXFLEET_HOME": str(self.folder / "state"), "XDG_CACHE_HOME": str(self.folder / "cache")}
         self.env |= {"RAY_TMPDIR": network.run_folder, "FAKE_HOST": name}
+        (self.folder / "hosts").write_text(f"127.0.0.1 localhost\n{self.ip} {name}\n")
         self._power = self._service = None
         self.boot()
 
@@ -65,6 +66,8 @@ class Machine:
             mount -t tmpfs tmpfs {network.run_folder}
             mount -t tmpfs -o size=64m tmpfs {network.small_disk}
             mount --bind {self.folder}/models {network.models}
+            mount --bind {self.folder}/hosts /etc/hosts
+            mount --bind /dev/null /etc/resolv.conf
             echo up
             while :; do sleep 3600 & wait; done
         """

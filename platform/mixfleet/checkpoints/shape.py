@@ -50,6 +50,8 @@ class Shape:
             for alias in (*reversed(aliases), name)
             if given.get(alias) is not None
         }
+        if given.get("decoder_layers"):
+            renamed["num_hidden_layers"] = given["decoder_layers"]  # Whisper's own is its encoder's.
         self.family = str(given.get("model_type", ""))
         self._values = _DEFAULTS.get(self.family, {}) | given | renamed
         self.layers, self.hidden = self["num_hidden_layers"], self["hidden_size"]
@@ -86,6 +88,8 @@ class Shape:
         """None where the config gives no limit."""
         rope = self.get("rope_scaling") or self.get("rope_parameters") or {}
         length = self["max_position_embeddings"]
+        if "roberta" in self.family and length and self.get("position_embedding_type") in (None, "absolute"):
+            length -= 2  # Its positions start after the padding token's.
         kind = rope.get("rope_type", rope.get("type"))
         if kind == "yarn":
             length = int(rope.get("original_max_position_embeddings", length) * rope.get("factor", 1))

@@ -23,7 +23,7 @@ from mixfleet.cli.upgrade import change_engine, last_change
 from mixfleet.cluster import client
 from mixfleet.cluster.launch import new_token, started
 from mixfleet.cluster.record import ClusterRecord, cluster_folder, running_in
-from mixfleet.cluster.spec import ClusterSpec
+from mixfleet.cluster.spec import LAUNCHER_FILE, ClusterSpec
 from mixfleet.config.model import EngineKind
 from mixfleet.engines.choice import Choice, choices, choose
 from mixfleet.engines.kinds import ENGINES
@@ -49,6 +49,7 @@ def node(
     port: Annotated[int, typer.Option(min=1, max=65535, help="The head's port.")] = 6379,
     ip: Annotated[str | None, typer.Option(help="This host's address, where it has several.")] = None,
     block: Annotated[bool, typer.Option("--block", help="Wait for the head, stay, and drain on SIGTERM.")] = False,
+    launcher: Annotated[bool, typer.Option("--launcher", help="Under `ray up`: start the launcher's hosts.")] = False,
     stop: Annotated[bool, typer.Option("--stop", help="Drain this host, and stop its nodes.")] = False,
     now: Annotated[bool, typer.Option("--now", help="With --stop: do not drain.")] = False,
     rollback: Annotated[bool, typer.Option("--rollback", help="Go back to this host's last engine build.")] = False,
@@ -59,6 +60,8 @@ def node(
     record = running_in(folder)
     if head + bool(address) + stop + rollback != (not engine or head or bool(address)):
         raise ConfigError("Give one of --head, --address, --stop, --engine and --rollback.")
+    if launcher and not (head and (Path.home() / LAUNCHER_FILE).is_file()):
+        raise ConfigError(f"--launcher needs --head, and the ~/{LAUNCHER_FILE} that `ray up` writes.")
     use_engines(engine)
     builds: dict[EngineKind, str | None] = {engine_kind(path): str(path.absolute()) for path in engine or ()}
     if stop:
@@ -73,7 +76,7 @@ def node(
     elif record:
         raise ConfigError("This host's nodes are running already. Stop them with `mixfleet node --stop`.")
     else:
-        spec = ClusterSpec(folder, _token(token, head), [], port=port, ip=ip, attached=block)
+        spec = ClusterSpec(folder, _token(token, head), [], port=port, ip=ip, attached=block, launcher=launcher)
         if address:
             spec = replace(spec, join=_reachable(address if ":" in address else f"{address}:{port}", wait=block))
         else:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from mixfleet.cluster.labels import labels_of, on_host, resources_of
 from mixfleet.cluster.serve_api import ServeApi
-from mixfleet.cluster.spec import ClusterSpec
+from mixfleet.cluster.spec import LAUNCHER_FILE, ClusterSpec
 from mixfleet.cluster.store import HeadStore
 from mixfleet.engines.process import Process
 from mixfleet.errors import ConfigError
@@ -45,6 +45,7 @@ class JoinedNodes:
                 f"--port={spec.port}",
                 f"--dashboard-port={spec.dashboard_port}",
                 "--dashboard-host=127.0.0.1",
+                *([f"--autoscaling-config=~/{LAUNCHER_FILE}"] if spec.launcher else []),
             ]
             store = HeadStore(spec.folder)
             flags = ["--head", "--num-gpus=0", "--disable-usage-stats", _labels(on_host(spec.nodes[0].host))]
@@ -80,11 +81,16 @@ class JoinedNodes:
 
     def _add(self, flags: list[str], env: dict[str, str]) -> Process:
         self._nodes.append(node := _RayNode(flags, env))
-        return self._start(node)
+        try:
+            return self._start(node)
+        except ConfigError as error:
+            if "timed out" not in str(error):
+                raise
+            return self._start(node)  # Ray allows its agents 15 s, which a host that is booting may miss.
 
     def _start(self, node: _RayNode) -> Process:
         if "--head" in node.flags:
-            # While this host's other nodes run, Ray would take its note of the last head for a running one.
+            # Ray would take its note of the last head for a running one.
             Path(os.environ.get("RAY_TMPDIR", "/tmp"), "ray/ray_current_cluster").unlink(missing_ok=True)
         command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--log-color=false"]
         process = Process(

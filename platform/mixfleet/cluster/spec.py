@@ -8,6 +8,7 @@ from mixfleet.engines.environment import QUIET
 from mixfleet.hardware.pools import Node
 from mixfleet.state import cache_dir, state_dir
 
+LAUNCHER_FILE = "ray_bootstrap_config.yaml"
 # Without its head, a node and all that runs on it would end after a minute.
 _HEAD_AWAY_S = 7 * 86_400
 
@@ -27,6 +28,8 @@ class ClusterSpec:
     port: int = 6379
     dashboard_port: int = 8265
     ip: str | None = None
+    launcher: bool = False
+    """The head's autoscaler starts the other hosts, with the file, key and token that `ray up` left in HOME."""
     url: str | None = None
     env: dict[str, str] = field(default_factory=dict)
 
@@ -66,9 +69,11 @@ class ClusterSpec:
 
     def head_environment(self) -> dict[str, str]:
         """A head asks the cloud metadata addresses who it is, unless its HOME holds this file."""
+        if self.launcher:
+            return {"CUDA_VISIBLE_DEVICES": ""}
         home = self.folder / "home"
         home.mkdir(exist_ok=True)
-        (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+        (home / LAUNCHER_FILE).write_text("{}\n")
         return {"HOME": str(home), "CUDA_VISIBLE_DEVICES": ""}
 
     def node_environment(self, node: Node) -> dict[str, str]:

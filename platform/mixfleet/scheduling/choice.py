@@ -97,7 +97,7 @@ def choose(
             score = token / min(limits.token, 1) + _FIRST_TOKEN_WEIGHT * first / min(limits.first_token, 10)
             score += _READING_WEIGHT * reading / min(limits.first_token, 10) + _LAST_RESORT * too_slow
         if may_try and not requests and lane.on_trial and lane.endpoint.speed.token_s(0, 1) < limits.token:
-            # A replica that began slowly would otherwise be shunned, and never measured well enough to be reported.
+            # One that began slowly would otherwise be shunned, and never measured well enough to be reported.
             score, too_slow = 0, False
         if lane in reserved:
             continue

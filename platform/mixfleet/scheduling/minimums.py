@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice, product
 
-from mixfleet.config.settings import Replicas
+from mixfleet.config.settings import MAX_REPLICAS, Replicas
 from mixfleet.scheduling.fleet import Fleet
 from mixfleet.scheduling.placement import Model, Placement
 from mixfleet.scheduling.room import Counts, Room
@@ -48,28 +48,41 @@ class Allocation:
 
 
 def hold_minimums(claims: Sequence[Claim], fleet: Fleet) -> Allocation:
-    search = _Search(fleet)
     ways = {claim: _ways(claim, fleet) for claim in claims}
-    # What runs is set aside first, so that a newcomer cannot take a serving model's cards.
-    for claim in claims:
-        search.top_up(claim, ways[claim], only_running=True)
     order = sorted(claims, key=lambda claim: (not claim.running, _freedom(ways[claim])))
-    short = [claim for claim in order if not search.admit(claim, ways[claim])]
-    for claim in short:
-        search.top_up(claim, ways[claim], only_running=False)
+    search = _Search(fleet, _SEARCH_STEPS)
+    short = search.run(order, ways, one_each=False)
+    if any(not search.chosen[claim] for claim in short) and any(_total(way) > 1 for way in search.chosen.values()):
+        # Not all can be met, so no model gets a second new replica while another could have its first.
+        again = _Search(fleet, 0)
+        still_short = again.run(order, ways, one_each=True)
+        if sum(map(bool, again.chosen.values())) > sum(map(bool, search.chosen.values())):
+            search.chosen, short = again.chosen, still_short
     counts = {placement: count for chosen in search.chosen.values() for placement, count in chosen}
     unmet = {claim.model.name: _why_short(claim, counts, fleet, search.gave_up) for claim in short}
     return Allocation(counts, unmet)
 
 
 class _Search:
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Fleet, steps: int) -> None:
         self.chosen: dict[Claim, Counts] = {}
         self._room = Room(fleet)
         self._fleet = fleet
         self._admitted: dict[Claim, list[Counts]] = {}
-        self._steps = _SEARCH_STEPS
+        self._steps = steps
         self.gave_up = False
+
+    def run(self, order: Sequence[Claim], ways: Mapping[Claim, list[Counts]], one_each: bool) -> list[Claim]:
+        """Returns those whose minimum has no room."""
+        # What runs is set aside first, so that a newcomer cannot take a serving model's cards.
+        for claim in ways:
+            self.top_up(claim, ways[claim], only_running=True)
+        for claim in order if one_each else ():
+            self.top_up(claim, ways[claim], only_running=False, most=1)
+        short = [claim for claim in order if not self.admit(claim, ways[claim])]
+        for claim in short:
+            self.top_up(claim, ways[claim], only_running=False)
+        return short
 
     def admit(self, claim: Claim, ways: list[Counts]) -> bool:
         held = self.chosen.pop(claim)
@@ -84,10 +97,10 @@ class _Search:
         self._admitted[claim] = ways
         return True
 
-    def top_up(self, claim: Claim, ways: list[Counts], only_running: bool) -> None:
+    def top_up(self, claim: Claim, ways: list[Counts], only_running: bool, most: int = MAX_REPLICAS) -> None:
         """Give a model as much of its minimum as there is room for, one replica at a time."""
         counts = Counter(dict(self.chosen.get(claim, ())))
-        goal = _total(ways[0]) if ways else claim.least
+        goal = min(most, _total(ways[0]) if ways else claim.least)
         for _ in range(goal - counts.total()):
             homes = {placement.entry: placement for placement in counts}
             for placement in sorted(claim.model.placements, key=lambda p: counts[p]):

@@ -55,7 +55,7 @@ def _risks(counts: dict[Placement, int], fleet: Fleet) -> Iterator[str]:
     for placement in counts:
         if placement.caveat:
             yield f"{placement.model}: {placement.caveat}."
-    if not used:
+    if not used or len({node.host for site in fleet.values() for node in site.nodes}) == 1:
         return
     model = next(iter(used)).model
     hosts = {node.host for p in used for node in fleet[p.pool.name].nodes if len(node.cards) >= p.gpus}

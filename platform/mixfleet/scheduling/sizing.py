@@ -54,8 +54,12 @@ class Sizing:
     def total(self, need: Need, format: str | None = None) -> int:
         return sum(self.counts[p] for p in need.model.placements if format in (None, p.format))
 
-    def describe(self, need: Need) -> str:
+    def describe(self, need: Need, format: str | None = None) -> str:
+        """Of the requests that are held to `format`, where only its replicas are short."""
         worth = self._worth[need]
+        if format and worth.carried(self.counts) >= _HEADROOM * worth.rate:
+            rate, carried = worth.rates.get(format, 0), worth.carried(self.counts, format)
+            return f"{rate:.1f} requests/s arrive for {format}, and its replicas carry {carried:.1f}"
         return f"{worth.rate:.1f} requests/s arrive, and its replicas carry {worth.carried(self.counts):.1f}"
 
     def change(self, placement: Placement, by: int, reason: str) -> bool:
@@ -101,7 +105,9 @@ class Sizing:
 
     def _why_grow(self, placement: Placement) -> str:
         need = self.owner[placement]
-        return "requests wait, and it has no replica" if self._is_awaited(placement, 0) else self.describe(need)
+        if self._is_awaited(placement, 0):
+            return "requests wait, and it has no replica"
+        return self.describe(need, placement.format)
 
     def _is_awaited(self, placement: Placement, having: int) -> bool:
         need = self.owner[placement]
