@@ -67,7 +67,7 @@ spec:
             fsGroup: 10001
           containers:
             - name: head
-              image: &image mixfleet:0.1.0
+              image: &image mixfleet:0.2.0
               # KubeRay appends `ray start`. A head asks the cloud metadata addresses unless this file exists.
               args:
                 - echo '{}' > ~/ray_bootstrap_config.yaml || exit

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pytest
 from support.cluster import Cluster, alive, events_of
 from support.collector import attributes, seconds
 from support.commands import until
+from support.manual import PAGES, blocks, commands
 from support.models import ADA, BLACKWELL, ROOT, model_app
 
 PARENT = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
@@ -88,6 +90,18 @@ def test_handles_answer_and_are_traced(cluster, collector):
     assert f"{request.trace_id.hex()}-{request.parent_span_id.hex()}" in PARENT
     assert set(stages) == set(collector.trace(first["mixfleet"]["trace_id"])[1])
     assert set(stages) == {"queue", "route", "engine.queue", "prefill", "decode"}
+
+
+def test_the_manuals_program_and_its_reporting_commands_run_as_written(cluster, tmp_path):
+    (program,) = blocks(ROOT / "docs/api.md", "python")
+    (tmp_path / "program.py").write_text(program)
+    assert "'trace_id'" in cluster.shell(f"{sys.executable} {tmp_path}/program.py")
+    trace_id = cluster.chat().headers["x-mixfleet-trace-id"]
+    shown = {tuple(words) for page in PAGES for words in commands(page) if words[0] in ("status", "trace", "usage")}
+    assert len(shown) > 4
+    for words in shown:
+        words = [trace_id[:8] if word == "4785e85b" else word for word in words]
+        until(lambda words=words: cluster.mixfleet(*words).returncode == 0, 10)
 
 
 def test_replicas_take_effect_with_no_restart_even_after_a_bad_config(cluster, base, formats):

@@ -10,10 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mixfleet.checkpoints.checkpoint import read_checkpoint
+from mixfleet.checkpoints.download import download
 from mixfleet.errors import ConfigError
 from support.commands import assert_refused, mixfleet, run
 from support.hub import COMMIT, Hub
-from support.models import QUANTIZATION, config_json, path_from, write_gguf
+from support.models import QUANTIZATION, config_json, model_app, path_from, write_checkpoint, write_gguf
 
 GIB = 1 << 30
 
@@ -220,3 +221,24 @@ def test_one_set_of_weights_is_downloaded_and_then_works_offline(hub, tmp_path):
         folder = Path(result.stdout.strip())
         assert folder.name == COMMIT, result.stderr
         assert {file.name for file in folder.iterdir()} == {"config.json", "tokenizer.json", "model.safetensors"}
+
+
+def test_pull_here_readies_a_host_to_work_offline(hub, tmp_path):
+    env, config = hub.env(tmp_path / "hf"), tmp_path / "config.yaml"
+    config.write_text(json.dumps({"applications": [model_app("chat", "org/model-FP8")]}))
+    unpulled = mixfleet("pull", config, "--here", env=env | {"HF_HUB_OFFLINE": "1"})
+    assert_refused(unpulled, "not in the Hub cache")
+    assert "--here" in mixfleet("pull", config, "--url", "127.0.0.1:9", env=env).stderr
+    for offline in "01":
+        paths = json.loads(mixfleet("pull", config, "--here", "--json", env=env | {"HF_HUB_OFFLINE": offline}).stdout)
+        assert Path(paths["paths"]["org/model-FP8"], "model.safetensors").exists()
+
+
+def test_a_hosts_copy_of_a_folder_must_be_whole(tmp_path):
+    folder = Path(write_checkpoint(tmp_path / "model"))
+    (folder / "model.safetensors").write_bytes(safetensors("BF16", 1000))
+    read = read_checkpoint(str(folder))
+    assert download(read) == folder
+    (folder / "model.safetensors").write_bytes(b"cut short")
+    with pytest.raises(ConfigError, match="has 9 bytes of weights"):
+        download(read)

@@ -163,3 +163,9 @@ def test_a_checkpoint_that_changes_pool_serves_until_its_replacement_does(claim)
     old, wanted = running(ada, sites[ADA].nodes[0], "a"), {ada: 0, blackwell: 1}
     assert reconcile(wanted, [old], sites).targets == {ada: 1, blackwell: 1}
     assert reconcile(wanted, [old, running(blackwell, sites[BLACKWELL].nodes[0], "b")], sites).stop == {"m-a"}
+
+
+def test_when_cards_are_short_no_model_is_left_with_none_for_anothers_second(claim):
+    sites = fleet(("L40S", 4), ("L40S", 4))
+    claims = [claim(sites, "chat", "fp8", 1, min=4), claim(sites, "large", "fp8", 2, min=4)]
+    assert summary(hold_minimums(claims, sites)) == {("chat", ADA): 4, ("large", ADA): 2}

@@ -16,7 +16,7 @@ from mixfleet.config.settings import Settings
 from mixfleet.engines.simulated.roofline import roofline
 from mixfleet.errors import ConfigError
 from mixfleet.scheduling.choice import Limits
-from mixfleet.scheduling.health import Record, degradation
+from mixfleet.scheduling.health import Record, degradation, regression
 from mixfleet.scheduling.job import Job, Outcome
 from mixfleet.scheduling.routes import Endpoint, Route
 from mixfleet.scheduling.routing import Router
@@ -344,3 +344,19 @@ def test_noise_in_steady_traffic_moves_no_card_back_and_forth(fp8):
         sites, {a: {}, b: {}}, [*traffic(16, 400, model="a"), *traffic(5, 400, model="b", seed=2)], start_s=2
     )
     assert len(simulation.scaler.decisions) <= 4
+
+
+def test_a_small_slowdown_is_reported_only_after_an_upgrade(fp8):
+    lanes = simulate(fp8, traffic(10, 100), speeds=(1, 0.65), slo={})[0].routers["chat"].lanes.values()
+    before, after = (lane.measured for lane in lanes)
+    record = Record(before, {"engine version": "0.36.0"})
+    assert "from 0.36.0 to 0.37.0" in regression(Record(after, {"engine version": "0.37.0"}), record)
+    assert regression(Record(after, record.setup), record) is None
+    assert regression(Record(before, {"engine version": "0.37.0"}), record) is None
+
+
+def test_a_replica_that_is_far_slower_still_gets_enough_requests_to_be_judged(fp8):
+    lanes = simulate(fp8, traffic(0.2, 600), speeds=(0.2, 1))[0].routers["chat"].lanes.values()
+    slow, fast = (lane.measured for lane in lanes)
+    assert "slower than its twins" in degradation(Record(slow, {}), [fast], None)
+    assert slow.samples < fast.samples / 5

@@ -158,7 +158,7 @@ def test_a_card_that_cannot_serve_is_reported_on_stderr_and_left_out(tmp_path):
 
 
 def test_env_refuses_a_name_that_it_cannot_use():
-    assert_refused(mixfleet("env", "--node", "--name", "rack 2"), "cannot be a Ray label")
+    assert_refused(mixfleet("env", "--node", "--name", "rack 2"), "--name", "57 letters")
     assert_refused(mixfleet("env", "--name", "ada-1"), "Add --node")
 
 

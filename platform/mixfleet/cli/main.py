@@ -31,19 +31,23 @@ _COMMANDS = {
 }
 
 
-def main() -> None:
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+def application(asked: str = "") -> typer.Typer:
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback(help="Serve models on a fleet of mixed GPU generations.")(lambda: None)
-    for name in _COMMANDS.keys() & sys.argv[1:2] or _COMMANDS:
+    for name in _COMMANDS.keys() & {asked} or _COMMANDS:
         command = getattr(import_module(f"mixfleet.cli.{_COMMANDS[name]}"), name)
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)
         else:
             app.command(name)(command)
+    return app
+
+
+def main() -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     try:
-        app(prog_name="mixfleet")
+        application("".join(sys.argv[1:2]))(prog_name="mixfleet")
     except MixfleetError as error:
         print(error, file=sys.stderr)
         sys.exit(2 if isinstance(error, ConfigError) else 1)

@@ -1,28 +1,25 @@
 """`mixfleet node`."""
 
-import contextlib
 import os
+import re
 import shlex
 import signal
 import socket
-import subprocess
-import sys
 import threading
 import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
-import psutil
 import typer
 
 from mixfleet.cli.host import Engines, engine_kind, usable_host, use_engines
-from mixfleet.cli.live import ask_through_ray
-from mixfleet.cli.output import News, Yes, print_findings, say
+from mixfleet.cli.output import News, Yes, say
+from mixfleet.cli.stop import stop_nodes
 from mixfleet.cli.upgrade import change_engine, last_change
-from mixfleet.cluster import client
+from mixfleet.cluster.client import head_answers
 from mixfleet.cluster.launch import new_token, started
-from mixfleet.cluster.record import ClusterRecord, cluster_folder, running_in
+from mixfleet.cluster.record import cluster_folder, running_in
 from mixfleet.cluster.spec import LAUNCHER_FILE, ClusterSpec
 from mixfleet.config.model import EngineKind
 from mixfleet.engines.choice import Choice, choices, choose
@@ -30,7 +27,6 @@ from mixfleet.engines.kinds import ENGINES
 from mixfleet.errors import ConfigError, MixfleetError
 from mixfleet.hardware.pools import nodes_of
 from mixfleet.state import state_dir, write_whole
-from mixfleet.status import HostWork
 
 _POLL_S = 0.5
 _RETRY_S = 2
@@ -65,7 +61,7 @@ def node(
     use_engines(engine)
     builds: dict[EngineKind, str | None] = {engine_kind(path): str(path.absolute()) for path in engine or ()}
     if stop:
-        _stop(record, drain=not now)
+        stop_nodes(record, drain=not now)
     elif not (head or address):
         for kind, path in builds.items() or [last_change()]:
             if record:
@@ -125,26 +121,21 @@ def _start(spec: ClusterSpec) -> None:
             while keeper.poll() is None and not stopping.wait(_POLL_S):
                 pass
             if stopping.is_set():
-                # In a process of its own, since one that has joined Ray ends when its node does.
-                subprocess.run([sys.executable, "-P", "-m", "mixfleet", "node", "--stop"], check=False)
+                stop_nodes(record, drain=True)
             elif keeper.returncode:
                 raise MixfleetError(f"This host's nodes have stopped. See {spec.folder / 'keeper.log'}.")
 
 
 def _reachable(address: str, wait: bool) -> str:
-    host, _, port = address.rpartition(":")
+    if not re.fullmatch(r".+:\d{1,5}", address) or int(address.rpartition(":")[2]) > 65535:
+        raise ConfigError(f"--address: `{address[:80]}` is not HOST:PORT.")
     news = News()
-    while True:
-        try:
-            socket.create_connection((host, int(port)), timeout=5).close()
-            return address
-        except (OSError, ValueError, OverflowError) as error:
-            if not (wait and isinstance(error, OSError)):
-                raise ConfigError(
-                    f"No head answers at {address}: {error}. Check the address and the firewall."
-                ) from None
-            news.tell([f"Waiting for the head at {address}"])
-            time.sleep(_RETRY_S)
+    while not head_answers(address):
+        if not wait:
+            raise ConfigError(f"No head answers at {address}. Check the address and the firewall.")
+        news.tell([f"Waiting for the head at {address}"])
+        time.sleep(_RETRY_S)
+    return address
 
 
 def _check_free(port: int, option: str) -> None:
@@ -153,31 +144,3 @@ def _check_free(port: int, option: str) -> None:
     except OSError:
         other = f", or choose another with {option}" if option else ""
         raise ConfigError(f"Port {port} is in use, perhaps by another Ray head. Stop what holds it{other}.") from None
-
-
-def _stop(record: ClusterRecord | None, drain: bool) -> None:
-    if record is None or (keeper := record.keeper) is None:
-        say("No node of mixfleet's is running here.")
-        return
-    if drain:
-        try:
-            _drain(record.nodes[0].host)
-        except MixfleetError as error:
-            print_findings((), [f"{error} Stopping without a drain."])
-    with contextlib.suppress(psutil.Error):
-        keeper.terminate()
-    while record.keeper:
-        time.sleep(0.1)
-    say("Stopped.")
-
-
-def _drain(host: str) -> None:
-    news = News()
-    work: HostWork
-    try:
-        while (work := ask_through_ray("leave", host)).left:
-            print_findings((), (f"{finding}." for finding in work.findings))
-            news.tell(work.left)
-            time.sleep(_POLL_S)
-    finally:
-        client.leave()

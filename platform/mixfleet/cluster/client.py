@@ -3,7 +3,6 @@
 import logging
 import os
 import socket
-import sys
 
 from mixfleet.cluster.record import cluster_folder, running_in
 from mixfleet.errors import MixfleetError
@@ -13,25 +12,24 @@ def has_nodes() -> bool:
     return running_in(cluster_folder("node")) is not None
 
 
+def head_answers(address: str) -> bool:
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host, int(port)), timeout=5).close()
+    except (OSError, UnicodeError):
+        return False
+    return True
+
+
 def join() -> None:
     record = running_in(cluster_folder("node"))
     if record is None:
         raise MixfleetError("No node of mixfleet's is running here.")
-    host, _, port = record.address.rpartition(":")
-    try:
-        # Ray itself would wait for the head for days.
-        socket.create_connection((host, int(port)), timeout=5).close()
-    except OSError:
-        raise MixfleetError(f"The head at {record.address} does not answer.") from None
+    if not head_answers(record.address):  # Ray itself would wait for it for days.
+        raise MixfleetError(f"The head at {record.address} does not answer.")
     os.environ.pop("RAY_AUTH_TOKEN", None)
     os.environ.update(record.environment)
     import ray
 
     if not ray.is_initialized():
         ray.init(record.address, logging_level=logging.ERROR, log_to_driver=False)
-
-
-def leave() -> None:
-    """A process that has joined is ended with the host's nodes."""
-    if ray := sys.modules.get("ray"):
-        ray.shutdown()

@@ -38,8 +38,12 @@ def main() -> None:
     scratch = Path(tempfile.mkdtemp(prefix="mixfleet-", dir="/tmp")) if spec.private else None
     if scratch:
         os.environ["RAY_TMPDIR"] = os.environ["MIXFLEET_FLEET_DIR"] = str(scratch)
+    failed = True
     try:
         _keep(spec)
+        failed = False
+    except SystemExit:
+        failed = False
     except ConfigError as error:
         print(error, flush=True)
     except Exception as error:
@@ -55,7 +59,7 @@ def main() -> None:
             with contextlib.suppress(OSError):
                 shutil.move((scratch / "ray/session_latest/logs").resolve(), spec.folder / "logs")
             shutil.rmtree(scratch, ignore_errors=True)
-        os._exit(0)
+        os._exit(failed)
 
 
 def _keep(spec: ClusterSpec) -> None:

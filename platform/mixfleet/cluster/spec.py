@@ -9,8 +9,12 @@ from mixfleet.hardware.pools import Node
 from mixfleet.state import cache_dir, state_dir
 
 LAUNCHER_FILE = "ray_bootstrap_config.yaml"
-# Without its head, a node and all that runs on it would end after a minute.
-_HEAD_AWAY_S = 7 * 86_400
+_PATIENCE = {
+    # Without its head, a node and all that runs on it would end after a minute.
+    "RAY_gcs_rpc_server_reconnect_timeout_s": str(7 * 86_400),
+    # A silent host is given up after five of these checks, which Ray's defaults make over a minute.
+    "RAY_health_check_timeout_ms": "3000",
+}
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,7 @@ class ClusterSpec:
             "RAY_prestart_worker_first_driver": "0",
         }
         if not self.private:
-            ray["RAY_gcs_rpc_server_reconnect_timeout_s"] = str(_HEAD_AWAY_S)
+            ray |= {name: os.environ.get(name, value) for name, value in _PATIENCE.items()}
         return inherited | QUIET | places | ray | self.client_environment | self.env
 
     def head_environment(self) -> dict[str, str]:

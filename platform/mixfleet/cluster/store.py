@@ -15,6 +15,7 @@ from mixfleet.errors import MixfleetError
 from mixfleet.state import Stored, release, state_dir
 
 _SAVE_S = 5
+_HOSTS_AWAITED_S = 1800
 
 
 class HeadStore:
@@ -40,13 +41,25 @@ class HeadStore:
             try:
                 if not restored.exists():
                     if self._saved and self._saved["applications"] and not api.applications():
-                        api.deploy(self._saved)
+                        self._restore(api, self._saved)
                     restored.touch()
                 time.sleep(_SAVE_S)
                 self._save(api)
             except MixfleetError as error:
                 print(f"The deployed config is not kept just now: {error}", flush=True)
                 time.sleep(_SAVE_S)
+
+    def _restore(self, api: ServeApi, config: dict[str, Any]) -> None:
+        """A build may fail for want of a host that is still booting. Deploying again reruns only those that failed."""
+        deadline = time.monotonic() + _HOSTS_AWAITED_S
+        api.deploy(config)
+        while time.monotonic() < deadline:
+            time.sleep(_SAVE_S)
+            unbuilt = [app["status"] for app in api.applications().values() if not app["deployments"]]
+            if not unbuilt or api.config()["applications"] != config["applications"]:
+                return
+            if "DEPLOY_FAILED" in unbuilt:
+                api.deploy(config)
 
     def _save(self, api: ServeApi) -> None:
         """An application that has not built leaves its last config that did."""

@@ -1,10 +1,13 @@
 """Ask an installed engine for its version and flags, so that a bad flag fails before a card is taken."""
 
+import fcntl
 import hashlib
 import json
 import os
 import re
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 from mixfleet.engines.engine import Build, Engine
@@ -32,9 +35,10 @@ def checked_build(placement: Placement, node: Node) -> Build:
     command = engine.find(args.command)
     if not engine.help_args or (placement.engine == "transformers" and not args.args):
         return Build(command)
-    build = _remembered(command, args.env)
-    if build is None or _missing(placement, build):
-        build = _probe(engine, command, args.env, node)
+    with _turn(command, args.env):
+        build = _remembered(command, args.env)
+        if build is None or _missing(placement, build):
+            build = _probe(engine, command, args.env, node)
     if missing := _missing(placement, build):
         name = f"{placement.engine} {build.version or ''}".strip()
         hint = suggest(missing[0], build.flags or ()) or " Remove it from engine.args, or use a build that has it."
@@ -63,6 +67,16 @@ def _missing(placement: Placement, build: Build) -> list[str]:
 def _memo(command: tuple[str, ...], env: dict[str, str]) -> Path:
     changed = [os.stat(word).st_mtime_ns for word in command if os.path.isfile(word)]
     return cache_dir() / "builds" / hashlib.sha256(repr((command, changed, env)).encode()).hexdigest()
+
+
+@contextmanager
+def _turn(command: tuple[str, ...], env: dict[str, str]) -> Iterator[None]:
+    """Models that are deployed together then share one probe, which takes vLLM many seconds."""
+    lock = _memo(command, env).with_suffix(".lock")
+    lock.parent.mkdir(parents=True, exist_ok=True)
+    with lock.open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
 
 
 def _remembered(command: tuple[str, ...], env: dict[str, str]) -> Build | None:

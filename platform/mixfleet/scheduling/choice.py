@@ -71,7 +71,7 @@ def choose(
     reserved: Container[Lane],
     may_try: bool,
 ) -> Choice:
-    """`room` is the share of what a replica can carry that this job may fill. One that `may_try` has no prefix to lose."""
+    """`room` is the share of what a replica can carry that this job may fill. `may_try` if no prefix binds it."""
     best, nearest, reachable = None, None, False
     best_score = nearest_score = soonest = math.inf
     deadline = job.arrived + limits.first_token - now if hold_back and job.standing == "on time" else math.inf
@@ -97,7 +97,7 @@ def choose(
             score = token / min(limits.token, 1) + _FIRST_TOKEN_WEIGHT * first / min(limits.first_token, 10)
             score += _READING_WEIGHT * reading / min(limits.first_token, 10) + _LAST_RESORT * too_slow
         if may_try and not requests and lane.on_trial and lane.endpoint.speed.token_s(0, 1) < limits.token:
-            # One that began slowly would otherwise be shunned, and never measured well enough to be reported.
+            # Or one that began slowly would be shunned, and never judged.
             score, too_slow = 0, False
         if lane in reserved:
             continue
