@@ -15,5 +15,5 @@ def blocks(page, language):
 def commands(page):
     """The words after `mixfleet`, for each of its commands."""
     lines = [line for block in blocks(page, "sh") for line in block.replace("\\\n", " ").splitlines()]
-    found = (re.search(r"(?:^|[ (/])mixfleet ([a-z][^|>)#&]*)", line) for line in lines if "useradd" not in line)
+    found = (re.search(r"(?:^|[ (/])mixfleet ([a-z][^|>)#&]*)", line) for line in lines if not line.startswith("sudo"))
     return [shlex.split(match[1]) for match in found if match]

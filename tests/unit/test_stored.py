@@ -8,9 +8,9 @@ import pytest
 from mixfleet.cluster.store import HeadStore
 from mixfleet.engines.choice import Choice, choices
 from mixfleet.errors import ConfigError
-from mixfleet.serving.commits import Commits
-from mixfleet.serving.hosts import Hosts
-from mixfleet.serving.records import Records
+from mixfleet.planning.commits import Commits
+from mixfleet.planning.hosts import Hosts
+from mixfleet.planning.records import Records
 from support.commands import assert_refused, mixfleet, until
 from support.models import ADA
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from mixfleet.bench.prompts import read_prompts
 from mixfleet.errors import ConfigError
-from mixfleet.serving.accounts import Accounts
-from mixfleet.serving.reports import GatewayReport
+from mixfleet.planning.accounts import Accounts
+from mixfleet.planning.reports import GatewayReport
 from mixfleet.telemetry.energy import Use, share
 from mixfleet.telemetry.finished import finish
 from mixfleet.telemetry.otlp_spans import export_one

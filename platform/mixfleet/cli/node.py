@@ -54,7 +54,8 @@ def node(
     """Check this host's cards, and start one Ray node for each kind. --engine alone changes a running host's build."""
     folder = cluster_folder("node")
     record = running_in(folder)
-    if head + bool(address) + stop + rollback != (not engine or head or bool(address)):
+    changes_engine = bool(engine) and not (head or address)
+    if head + bool(address) + stop + rollback + changes_engine != 1:
         raise ConfigError("Give one of --head, --address, --stop, --engine and --rollback.")
     if launcher and not (head and (Path.home() / LAUNCHER_FILE).is_file()):
         raise ConfigError(f"--launcher needs --head, and the ~/{LAUNCHER_FILE} that `ray up` writes.")
@@ -62,7 +63,7 @@ def node(
     builds: dict[EngineKind, str | None] = {engine_kind(path): str(path.absolute()) for path in engine or ()}
     if stop:
         stop_nodes(record, drain=not now)
-    elif not (head or address):
+    elif changes_engine or rollback:
         for kind, path in builds.items() or [last_change()]:
             if record:
                 change_engine(record.nodes[0].host, record.nodes, kind, path, yes or rollback)

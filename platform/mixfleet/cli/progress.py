@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from mixfleet.api.operations import operations_for
-from mixfleet.cli.output import print_findings, say
+from mixfleet.cli.output import News, print_findings, say
 from mixfleet.cluster.serve_api import ServeApi, last_words
 from mixfleet.config.gateway import GatewayArgs
 from mixfleet.errors import ConfigError, MixfleetError
@@ -25,7 +25,7 @@ def watch(
     api: ServeApi, ask: Callable[[], FleetStatus], gateway: GatewayArgs, models: list[str], alive: Callable[[], bool]
 ) -> None:
     said: set[str] = set()
-    announced = False
+    announced, news, began = False, News(), time.monotonic()
     while alive():
         time.sleep(_SERVING_POLL_S if announced else _STARTING_POLL_S)
         if not announced:
@@ -33,6 +33,8 @@ def watch(
         try:
             fleet = ask()
         except MixfleetError:
+            if not announced and (waited := int((time.monotonic() - began) / _REMIND_S) * _REMIND_S):
+                news.tell([f"  gateway: starting ({waited} s)"])
             continue
         settled = [model for model in fleet.models if model.name in models and (model.ready or _given_up(model))]
         starting = len(settled) < len(models)
@@ -43,12 +45,9 @@ def watch(
             and not any(p.ready or m.ready for m in settled for p in m.placements)
         ):
             raise MixfleetError("\n".join(fleet.problems))
-        lines = list(_progress(fleet))
-        for line in lines:
-            if line not in said:
-                say(line)
+        news.tell(list(_progress(fleet)))
         print_findings((p for p in fleet.problems if p not in said), (w for w in fleet.warnings if w not in said))
-        said = {*lines, *fleet.problems, *fleet.warnings}
+        said = {*fleet.problems, *fleet.warnings}
         if not announced and not starting:
             announced = True
             _announce(gateway, [model for model in settled if model.ready])

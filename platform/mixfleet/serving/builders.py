@@ -17,6 +17,7 @@ from mixfleet.config.model import parse_model_args
 from mixfleet.config.serve_file import INGRESS, digest_of
 from mixfleet.config.settings import MAX_REPLICAS
 from mixfleet.errors import ConfigError
+from mixfleet.planning.reports import Groundwork
 from mixfleet.scheduling.fleet import fleet_of
 from mixfleet.scheduling.placement import Placement
 from mixfleet.scheduling.recipe import Recipe
@@ -26,7 +27,6 @@ from mixfleet.serving.link import ask_planner
 from mixfleet.serving.preflight import await_weights, check_engines, check_gateway
 from mixfleet.serving.remote import read_anywhere
 from mixfleet.serving.replica import LONGEST_DRAIN_S, LONGEST_END_S, Replica
-from mixfleet.serving.reports import Groundwork
 
 _QUIET = {"enable_access_log": False}
 _ON_HEAD: dict[str, Any] = {"num_cpus": 0, "resources": HEAD}

@@ -17,7 +17,7 @@ from mixfleet.api.handles import HandleMethods, keep_refusals_out_of_logs
 from mixfleet.api.listener import Listener
 from mixfleet.config.gateway import GatewayArgs
 from mixfleet.errors import ConfigError, MixfleetError, RequestError, invalid
-from mixfleet.serving.key_files import KeyNews, Stamp
+from mixfleet.planning.key_files import KeyNews, Stamp
 from mixfleet.serving.link import PlannerAway, PlannerLink, RouteFollower
 
 _ROUTES_WAIT_S = 30

@@ -14,11 +14,11 @@ from mixfleet.api.dispatcher import Dispatcher
 from mixfleet.api.handles import HandleMethods, keep_refusals_out_of_logs
 from mixfleet.config.settings import Settings
 from mixfleet.errors import ConfigError
+from mixfleet.planning.reports import ModelReport
 from mixfleet.scheduling.fit import check_pool_name
 from mixfleet.scheduling.placement import Model
 from mixfleet.scheduling.recipe import Recipe
 from mixfleet.serving.link import PlannerAway, PlannerLink, RouteFollower
-from mixfleet.serving.reports import ModelReport
 
 _REPORT_S = 1
 

@@ -12,9 +12,9 @@ from ray.exceptions import RayError, RayTaskError
 
 from mixfleet.api.dispatcher import Dispatcher
 from mixfleet.errors import MixfleetError
+from mixfleet.planning.reports import Briefing, GatewayReport, RouterReport
 from mixfleet.scheduling.routing import Router
 from mixfleet.serving.planner import find_planner
-from mixfleet.serving.reports import Briefing, GatewayReport, RouterReport
 
 _TIMEOUT_S = 10
 _PATIENCE_S = 120

@@ -14,17 +14,18 @@ from mixfleet.config.changes import Fingerprint, fingerprint
 from mixfleet.engines.engine import Build
 from mixfleet.errors import MixfleetError
 from mixfleet.hardware.pools import Node
+from mixfleet.planning import renewal, replan
+from mixfleet.planning.accounts import Accounts
+from mixfleet.planning.commits import Commits
+from mixfleet.planning.draining import draining
+from mixfleet.planning.gauges import gauges
+from mixfleet.planning.ledger import Ledger
+from mixfleet.planning.overview import overview
+from mixfleet.planning.reports import Groundwork
+from mixfleet.planning.routes import Routes
 from mixfleet.scheduling.placement import Model, Placement
 from mixfleet.scheduling.recipe import Recipe
-from mixfleet.serving import maintenance, replan
-from mixfleet.serving.accounts import Accounts
-from mixfleet.serving.commits import Commits
-from mixfleet.serving.gauges import gauges
-from mixfleet.serving.ledger import Ledger
-from mixfleet.serving.overview import overview
 from mixfleet.serving.remote import read_anywhere
-from mixfleet.serving.reports import Groundwork
-from mixfleet.serving.routes import Routes
 from mixfleet.status import DownloadStatus, FleetStatus, HostWork
 from mixfleet.telemetry.prometheus import render
 from mixfleet.telemetry.store import Query
@@ -61,7 +62,7 @@ class Operations:
         if not check:
             self._ledger.hosts.set_drained(host, True)
             self._save_hosts()
-        return maintenance.draining(self._ledger, host, force and not check, time.monotonic())
+        return draining(self._ledger, host, force and not check, time.monotonic())
 
     async def undrain(self, host: str) -> None:
         await self._informed.wait()
@@ -73,7 +74,7 @@ class Operations:
         await self._informed.wait()
         ledger, now = self._ledger, time.monotonic()
         ledger.hosts.stop(host, now)
-        work = maintenance.draining(ledger, host, True, now)
+        work = draining(ledger, host, True, now)
         if work.left:
             return work
         nodes = ledger.hosts.close_gateways(host)
@@ -85,20 +86,20 @@ class Operations:
         """What a new engine build must be able to run on a host, and the models that would pause for it."""
         await self._informed.wait()
         ledger = self._ledger
-        maintenance.check_turn(ledger, host)
+        renewal.check_turn(ledger, host)
         placements = [p for known in ledger.roster.served().values() for p in known.report.model.placements]
         affected = [
             (placement, node)
             for node in ledger.hosts.nodes_of(host)
             for placement in placements
-            if placement.pool.name == node.pool.name and maintenance.uses_host_build(placement, engine)
+            if placement.pool.name == node.pool.name and renewal.uses_host_build(placement, engine)
         ]
-        return affected, maintenance.interrupted(ledger, host, engine)
+        return affected, renewal.interrupted(ledger, host, engine)
 
     async def renew(self, host: str, engine: str, build: Build, afresh: bool) -> HostWork:
         """`afresh` gives a new try to what failed on the host's last build."""
         await self._informed.wait()
-        return maintenance.renew(self._ledger, host, engine, build, afresh, time.monotonic())
+        return renewal.renew(self._ledger, host, engine, build, afresh, time.monotonic())
 
     async def replan(self) -> list[str]:
         """The applications that are being built again."""

@@ -15,17 +15,14 @@ from ray import serve
 from ray.exceptions import ActorDiedError, RayError
 
 from mixfleet.cluster.labels import HEAD, head_host, head_id, live_nodes
-from mixfleet.serving.accounts import Accounts
-from mixfleet.serving.agent import Agents
-from mixfleet.serving.commits import Commits
-from mixfleet.serving.gates import Gates
-from mixfleet.serving.gauges import gauges
-from mixfleet.serving.hosts import Hosts
-from mixfleet.serving.key_files import KeyNews, Stamp, next_keys
-from mixfleet.serving.ledger import Ledger
-from mixfleet.serving.operations import Operations
-from mixfleet.serving.records import Records
-from mixfleet.serving.reports import (
+from mixfleet.planning.accounts import Accounts
+from mixfleet.planning.commits import Commits
+from mixfleet.planning.gauges import gauges
+from mixfleet.planning.hosts import Hosts
+from mixfleet.planning.key_files import KeyNews, Stamp, next_keys
+from mixfleet.planning.ledger import Ledger
+from mixfleet.planning.records import Records
+from mixfleet.planning.reports import (
     AppView,
     Briefing,
     Deployment,
@@ -35,6 +32,9 @@ from mixfleet.serving.reports import (
     ReplicaReport,
     Target,
 )
+from mixfleet.serving.agent import Agents
+from mixfleet.serving.gates import Gates
+from mixfleet.serving.operations import Operations
 from mixfleet.state import fleet_dir, state_dir
 from mixfleet.telemetry.otlp_metrics import to_otlp
 from mixfleet.telemetry.otlp_settings import exporter_for
@@ -90,8 +90,8 @@ class Planner(Operations):
         seen = asyncio.Event()
         looking = asyncio.create_task(self._look(seen))
         await seen.wait()
-        self._chores = [asyncio.create_task(chore) for chore in (self._visit_nodes(), self._export_metrics())]
-        while not looking.done():
+        visiting, self._exporting = map(asyncio.create_task, (self._visit_nodes(), self._export_metrics()))
+        while not (looking.done() or visiting.done()):
             self._news.clear()
             try:
                 await self._think()
@@ -100,7 +100,10 @@ class Planner(Operations):
             await asyncio.sleep(_THINK_S / 10)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._news.wait(), _THINK_S)
-        # Its handle to Serve is dead for good. The next report starts a planner with a new one.
+        for task in (looking, visiting):
+            if task.done() and task.exception():
+                logger.error("The planner has failed, and starts again.", exc_info=task.exception())
+        # Otherwise its handle to Serve is dead for good. The next report starts another planner.
         ray.kill(ray.get_runtime_context().current_actor)
 
     async def _think(self) -> None:

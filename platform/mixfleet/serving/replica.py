@@ -16,10 +16,10 @@ from mixfleet.cluster.labels import node_of_this_process
 from mixfleet.engines.progress import Watchdog
 from mixfleet.engines.supervisor import Supervisor
 from mixfleet.errors import Lasting, StartError
+from mixfleet.planning.reports import Orders, ReplicaReport, State
 from mixfleet.scheduling.placement import Placement
 from mixfleet.serving.link import PlannerAway, PlannerLink
 from mixfleet.serving.relay import Relay
-from mixfleet.serving.reports import Orders, ReplicaReport, State
 from mixfleet.telemetry.finished import finish
 from mixfleet.telemetry.otlp_spans import export_one
 from mixfleet.telemetry.trace import Trace

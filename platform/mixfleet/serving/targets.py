@@ -6,8 +6,8 @@ from typing import Any
 
 import ray
 
+from mixfleet.planning.reports import Deployment, Target
 from mixfleet.serving.planner import NAME, NAMESPACE
-from mixfleet.serving.reports import Deployment, Target
 
 _POLL_S = 0.2
 _STALE_S = 3

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from mixfleet.planning.memory import Memory
 from mixfleet.scheduling.recipe import Recipe
-from mixfleet.serving.memory import Memory
 
 _VERSIONS_KEPT = 5
 

@@ -7,6 +7,12 @@ from statistics import median
 
 from mixfleet.engines.kinds import ENGINES
 from mixfleet.hardware.pools import Node
+from mixfleet.planning.downloads import Downloads
+from mixfleet.planning.hosts import Hosts
+from mixfleet.planning.obstacles import Obstacles, find_obstacles
+from mixfleet.planning.records import Records
+from mixfleet.planning.reports import Deployment, GatewayReport, Orders, ReplicaReport, Target
+from mixfleet.planning.roster import KnownModel, KnownReplica, Roster
 from mixfleet.scheduling.capacity import Performance, typical_speed
 from mixfleet.scheduling.occupancy import Running
 from mixfleet.scheduling.placement import Model, Placement
@@ -15,12 +21,6 @@ from mixfleet.scheduling.scaling import Scaler
 from mixfleet.scheduling.sizing import Need
 from mixfleet.scheduling.speed import data_sheet_speed
 from mixfleet.scheduling.step import Step
-from mixfleet.serving.downloads import Downloads
-from mixfleet.serving.hosts import Hosts
-from mixfleet.serving.obstacles import Obstacles, find_obstacles
-from mixfleet.serving.records import Records
-from mixfleet.serving.reports import Deployment, GatewayReport, Orders, ReplicaReport, Target
-from mixfleet.serving.roster import KnownModel, KnownReplica, Roster
 
 # A new planner waits this long for those that are running to report, before it acts without them.
 _SETTLE_S = 6
@@ -66,6 +66,12 @@ class Ledger:
 
     def wanted_of(self, model: KnownModel, placement: Placement) -> int:
         return self.wanted.get((model.report.app, placement.name), 0)
+
+    def faults_of(self, model: KnownModel, placement: Placement) -> dict[str, str]:
+        """By node, why it cannot start there."""
+        faults = {node: why for (name, node), why in model.faults.items() if name == placement.name}
+        faults |= self.obstacles.get((model.report.app, placement.name), Obstacles()).faults
+        return {node: why for node, why in faults.items() if node in self.hosts.nodes}
 
     def orders_for(self, report: ReplicaReport, now: float) -> Orders:
         self.roster.hear_replica(report, now)

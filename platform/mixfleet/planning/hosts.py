@@ -7,8 +7,8 @@ from pathlib import Path
 
 from mixfleet.errors import ConfigError, suggest
 from mixfleet.hardware.pools import Node
+from mixfleet.planning.memory import Memory
 from mixfleet.scheduling.fleet import Fleet, fleet_of
-from mixfleet.serving.memory import Memory
 
 _DAY_S = 86_400
 _DAYS_REMEMBERED = 7

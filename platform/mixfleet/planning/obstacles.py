@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from mixfleet.hardware.pools import Node
+from mixfleet.planning.downloads import Downloads
+from mixfleet.planning.roster import KnownModel
 from mixfleet.scheduling.placement import Placement
-from mixfleet.serving.downloads import Downloads
-from mixfleet.serving.roster import KnownModel
 
 # A first start waits this long for the slower hosts' weights, rather than put every replica on one host.
 _TOGETHER_S = 10

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from mixfleet.errors import ConfigError
 from mixfleet.hardware.nvml import CardState
-from mixfleet.serving.reports import GatewayReport
+from mixfleet.planning.reports import GatewayReport
 from mixfleet.telemetry.energy import Use, share
 from mixfleet.telemetry.finished import Finished
 from mixfleet.telemetry.metrics import RequestMetrics

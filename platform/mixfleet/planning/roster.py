@@ -6,10 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from mixfleet.config.serve_file import INGRESS
 from mixfleet.errors import Lasting
-from mixfleet.scheduling.health import Measured
-from mixfleet.scheduling.placement import Placement
-from mixfleet.scheduling.routes import Endpoint
-from mixfleet.serving.reports import (
+from mixfleet.planning.reports import (
     AppView,
     Deployment,
     GatewayReport,
@@ -17,6 +14,9 @@ from mixfleet.serving.reports import (
     ReplicaReport,
     RouterReport,
 )
+from mixfleet.scheduling.health import Measured
+from mixfleet.scheduling.placement import Placement
+from mixfleet.scheduling.routes import Endpoint
 
 # Reports come every second. A busy host may be late with several.
 _REPLICA_SILENCE_S = 12

@@ -1,16 +1,17 @@
 """What `status` tells the operator is wrong, or worth knowing."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from mixfleet.cluster.serve_api import last_words
 from mixfleet.hardware.drivers import differing_drivers
 from mixfleet.hardware.nvml import CardState
+from mixfleet.planning.accounts import Accounts
+from mixfleet.planning.ledger import Ledger
+from mixfleet.planning.replan import hints
+from mixfleet.planning.roster import KnownModel
 from mixfleet.scheduling.health import below_data_sheet
 from mixfleet.scheduling.speed import data_sheet_speed
-from mixfleet.serving.accounts import Accounts
-from mixfleet.serving.ledger import Ledger
-from mixfleet.serving.replan import hints
-from mixfleet.serving.roster import KnownModel
 from mixfleet.state import release
 
 
@@ -36,6 +37,11 @@ def _fleet_problems(ledger: Ledger, accounts: Accounts) -> Iterator[str]:
     yield from filter(None, (ledger.records.memory.problem, ledger.hosts.memory.problem, accounts.problem))
     for host in sorted({node.host for node in ledger.hosts.nodes.values() if node.release not in (None, release())}):
         yield f"{host} runs another mixfleet than the head. Install the same on both, and restart their nodes."
+    twins = Counter(
+        (host, pool) for host, pool, _ in {(n.host, n.pool.name, n.cards) for n in ledger.hosts.nodes.values()}
+    )
+    for host in sorted({host for (host, _), count in twins.items() if count > 1}):
+        yield f"Several hosts are called {host}, and are taken for one. Start all but one with `mixfleet node --name`."
     for node in ledger.hosts.nodes.values():
         for card in node.cards:
             if causes := accounts.cards.get(card, CardState()).throttled_by:
@@ -64,13 +70,7 @@ def _problems(ledger: Ledger, known: KnownModel) -> Iterator[str]:
         replicas = ledger.replicas_of(known, placement)
         current = sum(r.serving and r.report.version == known.report.version for r in replicas)
         failure = known.failures.get(placement.name)
-        obstacles = ledger.obstacles.get((known.report.app, placement.name))
-        faults = {
-            node: why
-            for (name, node), why in known.faults.items()
-            if name == placement.name and node in ledger.hosts.nodes
-        }
-        faults |= obstacles.faults if obstacles else {}
+        faults = ledger.faults_of(known, placement)
         if failure and (failure.lasting or current < ledger.wanted_of(known, placement)):
             faults[failure.node] = failure.reason
         for node, why in faults.items():

@@ -4,11 +4,11 @@ from collections.abc import Collection, Iterator
 from functools import lru_cache
 
 from mixfleet.cluster.serve_api import ServeApi
+from mixfleet.planning.ledger import Ledger
+from mixfleet.planning.roster import KnownModel
 from mixfleet.scheduling.fleet import Fleet, Site
 from mixfleet.scheduling.placement import Model
 from mixfleet.scheduling.recipe import Recipe
-from mixfleet.serving.ledger import Ledger
-from mixfleet.serving.roster import KnownModel
 
 
 def unused_pools(known: KnownModel, fleet: Fleet) -> list[str]:

@@ -5,13 +5,13 @@ import zlib
 from collections import defaultdict
 
 from mixfleet.engines.kinds import ENGINES
+from mixfleet.planning.ledger import Ledger
+from mixfleet.planning.reports import Briefing, GatewayReport
+from mixfleet.planning.roster import KnownModel, KnownReplica
 from mixfleet.scheduling.fleet import Site
 from mixfleet.scheduling.minimums import Claim
 from mixfleet.scheduling.placement import Placement
 from mixfleet.scheduling.routes import Endpoint, Load, Route
-from mixfleet.serving.ledger import Ledger
-from mixfleet.serving.reports import Briefing, GatewayReport
-from mixfleet.serving.roster import KnownModel, KnownReplica
 
 _STARVED_S = 3
 

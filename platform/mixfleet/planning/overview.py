@@ -4,15 +4,15 @@ import time
 from collections import Counter, defaultdict
 
 from mixfleet.hardware.nvml import CardState
+from mixfleet.planning.accounts import HISTORY_STEP_S, HISTORY_STEPS, Accounts
+from mixfleet.planning.findings import problems, warnings
+from mixfleet.planning.ledger import Ledger
+from mixfleet.planning.roster import KnownModel, KnownReplica
+from mixfleet.planning.routes import Routes
 from mixfleet.scheduling.capacity import LONGEST_WINDOW_S
 from mixfleet.scheduling.health import SAMPLES_TO_JUDGE
 from mixfleet.scheduling.placement import Placement
 from mixfleet.scheduling.routes import Route
-from mixfleet.serving.accounts import HISTORY_STEP_S, HISTORY_STEPS, Accounts
-from mixfleet.serving.findings import problems, warnings
-from mixfleet.serving.ledger import Ledger
-from mixfleet.serving.roster import KnownModel, KnownReplica
-from mixfleet.serving.routes import Routes
 from mixfleet.status import (
     CardStatus,
     DecisionStatus,

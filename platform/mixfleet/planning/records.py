@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from mixfleet.hardware.pools import Node
+from mixfleet.planning.memory import Memory
+from mixfleet.planning.roster import KnownReplica
 from mixfleet.scheduling.health import NOISE, Record, degradation, regression, slowdown
 from mixfleet.scheduling.placement import Placement
-from mixfleet.serving.memory import Memory
-from mixfleet.serving.roster import KnownReplica
 
 _SAMPLES_TO_SETTLE = 200
 _TWINS_COMPARED = 16
