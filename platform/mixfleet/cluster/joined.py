@@ -93,6 +93,7 @@ class JoinedNodes:
             # Ray would take its note of the last head for a running one.
             Path(os.environ.get("RAY_TMPDIR", "/tmp"), "ray/ray_current_cluster").unlink(missing_ok=True)
         command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--log-color=false"]
+        command.append("--include-log-monitor=false")  # It would only copy the logs to whoever has joined.
         process = Process(
             [*command, *node.flags, *_port_flags()],
             os.environ | node.env | {"PYTHONUNBUFFERED": "1"},

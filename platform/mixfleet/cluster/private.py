@@ -13,7 +13,11 @@ class PrivateCluster:
 
         self._cluster = cluster = Cluster()
         environments = [spec.node_environment(node) for node in spec.nodes]
-        shared: dict[str, Any] = {"num_cpus": os.cpu_count(), "dashboard_agent_listen_port": 0}
+        shared: dict[str, Any] = {
+            "num_cpus": os.cpu_count(),
+            "dashboard_agent_listen_port": 0,
+            "include_log_monitor": False,
+        }
         os.environ.update(spec.head_environment())
         cluster.add_node(include_dashboard=True, dashboard_port=spec.dashboard_port, no_monitor=True, **shared)
         for node, environment in zip(spec.nodes, environments, strict=True):

@@ -66,6 +66,8 @@ class ClusterSpec:
             "RAY_USAGE_STATS_REPORT_URL": "",
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
+            # Ray would run gateways and engines at nice 15, behind anything else on the host.
+            "RAY_worker_niceness": "0",
         }
         if not self.private:
             ray |= {name: os.environ.get(name, value) for name, value in _PATIENCE.items()}
