@@ -1,6 +1,6 @@
 """Two Ada hosts and a Blackwell one, each running `mixfleet node` in its own namespaces. The tests build on each other.
 
-NVML, the Hub and vLLM's start-up are faked. MIXFLEET_TEST_HEAD_AWAY_S sets how long the head stays away.
+NVML, the Hub and vLLM's start-up are faked. MIXFLEET_TEST_LONG=1 adds the slow ones.
 """
 
 import contextlib
@@ -24,7 +24,8 @@ from support.machines import OUR_ADDRESS, Machine, Network
 from support.models import ADA, BLACKWELL, PRO_6000, QUANTIZATION, config_json, model_app
 from support.traffic import Traffic
 
-HEAD_AWAY_S = float(os.environ.get("MIXFLEET_TEST_HEAD_AWAY_S", 5))
+long = pytest.mark.skipif(not os.environ.get("MIXFLEET_TEST_LONG"), reason="MIXFLEET_TEST_LONG is not set")
+HEAD_AWAY_S = 600
 WEIGHTS = bytes(24 << 20)
 
 
@@ -215,6 +216,7 @@ def test_drain_replaces_first_warns_of_a_last_replica_and_undrain_spreads_again(
     assert [start["env"]["FAKE_HOST"] for start in fleet.starts("chat")[2:]] == ["ada-1", "ada-2"]
 
 
+@long
 def test_an_engine_build_is_checked_first_reported_if_slower_and_rolled_back(world):
     fleet, two, before = world.fleet, world.two, world.fleet.homes()
 
@@ -239,6 +241,7 @@ def test_an_engine_build_is_checked_first_reported_if_slower_and_rolled_back(wor
     assert not fleet.status()["problems"]
 
 
+@long
 def test_another_format_rolls_in_with_no_gap_once_its_weights_are_there(world):
     fleet, before = world.fleet, world.fleet.homes()
     world.hub.flowing.clear()
@@ -253,6 +256,7 @@ def test_another_format_rolls_in_with_no_gap_once_its_weights_are_there(world):
     assert fleet.chat("chat:bf16").ok
 
 
+@long
 def test_one_host_serves_while_the_other_is_lost_and_replicas_spread_when_it_boots(world):
     fleet = world.fleet
     fleet.use(world.one)
@@ -267,6 +271,7 @@ def test_one_host_serves_while_the_other_is_lost_and_replicas_spread_when_it_boo
     fleet.until_status(lambda status: not status["warnings"] + status["problems"] + status["deploying"])
 
 
+@long
 def test_the_other_hosts_serve_while_the_head_is_away(world):
     fleet = world.fleet
     survivors = {id for id, host in (fleet.homes() | fleet.homes("big")).items() if host != "ada-1"}
@@ -283,10 +288,15 @@ def test_the_other_hosts_serve_while_the_head_is_away(world):
     fleet.until_status(lambda status: not status["warnings"] + status["problems"] + status["deploying"])
 
 
-@pytest.mark.parametrize("upgraded", [False, True], ids=["same release", "another release"])
+@pytest.mark.parametrize("upgraded", [False, pytest.param(True, marks=long)], ids=["same release", "another release"])
 def test_everything_comes_back_after_a_power_cut_with_the_head_last(world, upgraded):
     fleet, state = world.fleet, world.one.folder / "state"
     usage, speeds = fleet.get("/usage").json()["usage"], json.loads((state / "speeds.json").read_text())["speeds"]
+
+    def commits():
+        return {model["name"]: model["placements"][0]["commit"] for model in fleet.status()["models"]}
+
+    before = commits()
     world.hub.commits.append(str(2 + upgraded) * 40)
     for machine in world.network.machines:
         machine.cut_power()
@@ -303,10 +313,11 @@ def test_everything_comes_back_after_a_power_cut_with_the_head_last(world, upgra
     fleet.until_on("blackwell", model="big")
     assert sum(row["requests"] for row in fleet.get("/usage").json()["usage"]) >= sum(row["requests"] for row in usage)
     assert speeds.keys() <= json.loads((state / "speeds.json").read_text())["speeds"].keys()
-    assert {m["name"]: m["placements"][0]["commit"] for m in fleet.status()["models"]}["chat"] == "1" * 40
+    assert commits() == before
     assert fleet.chat().ok
 
 
+@long
 def test_stopping_a_hosts_unit_drains_it_and_finishes_its_gateways_streams(world):
     fleet = world.fleet
     fleet.use(world.two)

@@ -25,6 +25,7 @@ _ENDED_KEPT_S = 60
 _LONGEST_REST_S = 300
 _FAILURES_TO_PERSIST = 3
 _FAILURES_FORGOTTEN_S = 600
+_EARLY_FAILURES_KEPT = 8
 _SAMPLES_TO_PREFER = 50
 
 
@@ -112,11 +113,16 @@ class Roster:
         self.replicas: dict[str, KnownReplica] = {}
         self.gateways: dict[str, tuple[GatewayReport, float]] = {}
         self.ended: dict[str, tuple[Deployment, float]] = {}
+        self._early_failures: dict[str, list[ReplicaReport]] = {}
+        """By application. A new version's replica may fail before its ingress has reported."""
 
     def hear_model(self, report: ModelReport, now: float) -> None:
         known = self.models.get(report.app)
         if known is None or (known.report.version != report.version and known.report.began < report.began):
             self.models[report.app] = KnownModel(report, now)
+            for failed in self._early_failures.pop(report.app, ()):
+                if failed.version == report.version:
+                    self._note_failure(failed, now)
         elif known.report.version == report.version and known.report.began <= report.began:
             # Placements are compared by identity, so the first copy of each stays.
             model = known.report.model
@@ -134,9 +140,15 @@ class Roster:
             known.report, known.heard = report, now
             return
         self._end(report.id, report.deployment, now)
+        if report.failure:
+            self._note_failure(report, now)
+
+    def _note_failure(self, report: ReplicaReport, now: float) -> None:
         app, name = report.deployment
         model = self.models.get(app)
-        if report.failure and model and model.report.version == report.version:
+        if model is None or model.report.version != report.version:
+            self._early_failures[app] = [*self._early_failures.get(app, [])[-_EARLY_FAILURES_KEPT:], report]
+        else:
             last = model.failures.get(name)
             count = last.count if last and now - last.at < _FAILURES_FORGOTTEN_S else 0
             # Several replicas that start together and fail together have had one try. A first
@@ -176,6 +188,7 @@ class Roster:
             del self.replicas[id]
         self.gateways = {id: entry for id, entry in self.gateways.items() if now - entry[1] < _GATEWAY_SILENCE_S}
         self.ended = {id: entry for id, entry in self.ended.items() if now - entry[1] < _ENDED_KEPT_S}
+        self._early_failures = {app: reports for app, reports in self._early_failures.items() if app in self.apps}
         self.models = {app: m for app, m in self.models.items() if app in self.apps and self.apps[app].may_be_a_model}
 
     def everyone_has_reported(self) -> bool:
