@@ -13,15 +13,6 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-# Two files run at a time. In this order, those that fill both cores meet those that mostly wait.
-ORDER = ("real_engines", "mixed_host", "rehearsal", "fleet", "operating", "notebooks", "up", "faults")
-
-
-def pytest_collection_modifyitems(items):
-    places = {f"test_{name}": place for place, name in enumerate(ORDER)}
-    items.sort(key=lambda item: places.get(item.path.stem, len(ORDER)))
-
-
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """Makes a folder with the metadata of a model in some format."""

@@ -47,6 +47,9 @@ class Fleet(Cluster):
     def shell(self, script):
         return self.head.shell(f'eval "$(mixfleet env)"; {script}')
 
+    def find_serve_api(self):
+        """None, as it listens on the head's loopback alone."""
+
     def homes(self, model="chat", status=None):
         """The host of each ready replica, by id."""
         models = [m for m in (status or self.status())["models"] if m["name"] == model]

@@ -12,6 +12,7 @@ import psutil
 import requests
 import yaml
 
+from mixfleet.cluster.serve_api import ServeApi
 from mixfleet.engines.process import free_port
 from support.commands import environment, mixfleet, run, until
 from support.models import FAKES
@@ -22,7 +23,7 @@ class Cluster:
         self.folder = folder
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
-        self.request_options = {}
+        self.request_options, self.serve_api = {}, None
         self.gateway_args = {"port": self.port}
         (folder / "starts").mkdir(exist_ok=True)
         self.env = {"MIXFLEET_HOME": str(folder / "state"), "MIXFLEET_URL": self.url}
@@ -56,10 +57,19 @@ class Cluster:
         return result.stdout
 
     def deploy(self, *apps, wait=True):
-        self.shell(f"serve deploy {self.write_config(*apps)}")
+        """The stock command takes seconds to start, so later deploys make its one request themselves."""
+        config = self.write_config(*apps)
+        if self.serve_api:
+            self.serve_api.deploy(yaml.safe_load(config.read_text()))
+        else:
+            self.shell(f"serve deploy {config}")
+            self.serve_api = self.find_serve_api()
         if wait:
             names = {app["args"]["name"] for app in apps}
             self.until_status(lambda s: not s["deploying"] and {m["name"] for m in s["models"] if m["ready"]} == names)
+
+    def find_serve_api(self):
+        return ServeApi(json.loads(self.mixfleet("env", "--json").stdout))
 
     def python(self, code):
         """Run a script as a Ray client, and return the `result` that it sets."""
