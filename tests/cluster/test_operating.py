@@ -159,6 +159,12 @@ def test_the_page_shows_the_fleet_in_a_real_browser(cluster):
             (cluster.folder / "next.json").write_text(json.dumps(host))
             os.replace(cluster.folder / "next.json", cluster.folder / "nvml.json")
             expect(page.locator("body")).to_contain_text(shown, timeout=20_000)
+        busy = cluster.status()
+        busy["hosts"][0]["state"] = "draining"
+        busy["downloads"] = [{"host": busy["hosts"][0]["name"], "source": "org/big", "bytes_done": 1e9, "bytes": 4e9}]
+        page.route("**/status", lambda route: route.fulfill(json=busy))
+        expect(page.locator("#pools")).to_contain_text("draining")
+        expect(page.locator("#pools")).to_contain_text("downloading org/big: 1.0 of 4.0 GB")
     assert not errors
     assert all(url.startswith(cluster.url) for url in asked)
 

@@ -65,6 +65,11 @@ function tile(residents, card) {
   return styled(node, { "--tint": residents[0]?.tint ?? "none" });
 }
 
+function downloadLine({ source, bytes_done, bytes, failure }) {
+  const progress = bytes ? `${(bytes_done / 1e9).toFixed(1)} of ${(bytes / 1e9).toFixed(1)} GB` : "under way";
+  return failure ? el(".host.bad", failure) : el(".host", `downloading ${source}: ${progress}`);
+}
+
 function hostPanels(pool, replicas) {
   return pool.hosts.map((host) => {
     const here = replicas.filter((replica) => replica.host === host && replica.pool === pool.name);
@@ -72,7 +77,10 @@ function hostPanels(pool, replicas) {
       ? pool.cards.filter((card) => card.host === host).map((card) => tile(here.filter((r) => r.cards.includes(card.uuid)), card))
       : here.map((replica) => tile([replica]));
     const size = pool.memory_mib > 0 && `${Math.round(pool.memory_mib / 1024)} GiB${pool.described ? ", described" : ""}`;
-    return el(".panel", el(".line", el("h3", host), el("span.dim.small.end", size)), el(".host", pool.name), el(".cards", tiles));
+    const { state } = fleet.hosts.find(({ name }) => name === host);
+    const downloads = fleet.downloads.filter((download) => download.host === host).map(downloadLine);
+    return el(".panel", el(".line", el("h3", host), state !== "up" && el("span.pill.warn", state), el("span.dim.small.end", size)),
+      el(".host.dim", pool.name), el(".cards", tiles), downloads);
   });
 }
 
