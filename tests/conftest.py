@@ -12,6 +12,13 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# With `-n 2`, the unit tests run while five vLLMs load, when another cluster would start slowly. The longest follow.
+ORDER = ("test_real_engines", "unit", "test_fleet", "test_rehearsal", "test_mixed_host", "cluster")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: ORDER.index(item.path.stem if item.path.stem in ORDER else item.path.parent.name))
+
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):

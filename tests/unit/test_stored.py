@@ -1,13 +1,13 @@
 """Files as version 1 of each format has them. Every later release must open these whole."""
 
 import json
+import threading
 import time
 
 import pytest
 
 from mixfleet.cluster.store import HeadStore
 from mixfleet.engines.choice import Choice, choices
-from mixfleet.errors import ConfigError
 from mixfleet.planning.commits import Commits
 from mixfleet.planning.hosts import Hosts
 from mixfleet.planning.records import Records
@@ -63,7 +63,7 @@ def test_a_head_with_a_new_store_deploys_the_kept_config_once(stored, tmp_path):
             self.deployed += (config,)
 
         def config(self):
-            raise ConfigError("The test has ended.")
+            threading.Event().wait()  # The store's thread ends only with its process.
 
     config = {"proxy_location": "Disabled", "applications": [{"name": "gateway", "import_path": "mixfleet:gateway"}]}
     stored("deployed.json", config=config)
