@@ -2,6 +2,7 @@
 
 import socket
 from ipaddress import ip_address
+from pathlib import Path
 
 import openai
 import psutil
@@ -10,7 +11,7 @@ import requests
 
 from support.cluster import Cluster, alive
 from support.collector import attributes
-from support.commands import assert_refused, until
+from support.commands import assert_refused, run, until
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
@@ -43,6 +44,15 @@ def test_a_field_that_the_engine_would_ignore_is_refused(cluster):
 
 def test_the_engines_own_routes_are_not_exposed(cluster):
     assert [cluster.post(path, {}).status_code for path in ("/reset", "/load_model")] == [404, 404]
+
+
+def test_rays_folder_is_locked_against_the_cleaning_of_tmp_and_its_logs_are_rotated(cluster):
+    logs = Path((cluster.folder / "up.log").read_text().partition("Logs are in ")[2].split()[0])
+    assert run("flock", "--nonblock", "--conflict-exit-code=9", logs.parent, "true").returncode == 9
+    children = psutil.Process(cluster.process.pid).children(recursive=True)
+    replica = next(child for child in children if "ServeReplica:chat:bf16" in " ".join(child.cmdline()))
+    # A worker whose output is rotated writes to a pipe, and any other straight to its file.
+    assert Path(f"/proc/{replica.pid}/fd/1").is_fifo()
 
 
 def test_progress_and_a_request_to_try_are_shown(cluster):

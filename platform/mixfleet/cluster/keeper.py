@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import fcntl
 import os
 import pickle
 import select
@@ -65,8 +66,11 @@ def main() -> None:
 def _keep(spec: ClusterSpec) -> None:
     nodes = PrivateCluster(spec) if spec.private else JoinedNodes(spec)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # Ray installs a handler of its own.
-    logs = str(Path(os.environ.get("RAY_TMPDIR", "/tmp"), "ray/session_latest/logs"))
-    me = psutil.Process()
+    session = Path(os.environ.get("RAY_TMPDIR", "/tmp"), "ray/session_latest")
+    # systemd removes old files from /tmp, but spares a locked folder. New workers need the files that Ray began with.
+    with contextlib.suppress(OSError):
+        fcntl.flock(os.open(session, os.O_RDONLY), fcntl.LOCK_SH)
+    logs, me = str(session / "logs"), psutil.Process()
     ClusterRecord(me.pid, since_boot(me), nodes.address, spec.url, spec.client_environment, logs, spec.nodes).write(
         spec.folder
     )

@@ -15,6 +15,8 @@ _PATIENCE = {
     # A silent host is given up after five of these checks, which Ray's defaults make over a minute.
     "RAY_health_check_timeout_ms": "3000",
 }
+# Unless these are set, Ray never rotates a worker's output, which holds its engine's.
+_ROTATION = {"RAY_ROTATION_MAX_BYTES": str(32 << 20), "RAY_ROTATION_BACKUP_COUNT": "2"}
 
 
 @dataclass(frozen=True)
@@ -69,9 +71,8 @@ class ClusterSpec:
             # Ray would run gateways and engines at nice 15, behind anything else on the host.
             "RAY_worker_niceness": "0",
         }
-        if not self.private:
-            ray |= {name: os.environ.get(name, value) for name, value in _PATIENCE.items()}
-        return inherited | QUIET | places | ray | self.client_environment | self.env
+        defaults = _ROTATION if self.private else _ROTATION | _PATIENCE
+        return defaults | inherited | QUIET | places | ray | self.client_environment | self.env
 
     def head_environment(self) -> dict[str, str]:
         """A head asks the cloud metadata addresses who it is, unless its HOME holds this file."""
