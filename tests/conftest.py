@@ -12,8 +12,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# With `-n 2`, the unit tests run while five vLLMs load, when another cluster would start slowly. The longest follow.
-ORDER = ("test_real_engines", "unit", "test_fleet", "test_rehearsal", "test_mixed_host", "cluster")
+# With `-n 2`, the unit tests run while five vLLMs load, and the rehearsal waits for that to end. The longest follow.
+ORDER = ("test_real_engines", "unit", "test_rehearsal", "test_fleet", "test_mixed_host", "cluster")
 
 
 def pytest_collection_modifyitems(items):

@@ -120,10 +120,12 @@ def test_weights_come_before_cards_are_taken_and_replicas_spread_over_hosts(worl
     fleet = world.fleet
     world.hub.flowing.clear()
     fleet.deploy(chat(), wait=False)
-    status = fleet.until_status(lambda s: sum(each["bytes_done"] > 0 for each in s["downloads"]) == 2)
+    status = fleet.until_status(lambda s: sum(each["bytes_done"] > len(WEIGHTS) / 3 for each in s["downloads"]) == 2)
     assert not any(card["replicas"] for pool in status["pools"] for card in pool["cards"])
-    assert all(words in fleet.mixfleet("status").stdout for words in ("ada-2: org/fp8: 0.01 of 0.03 GB", "its weights"))
+    shown = fleet.mixfleet("status").stdout
     world.hub.flowing.set()
+    assert "ada-2: org/fp8: 0.01 of 0.03 GB" in shown
+    assert "its weights" in shown
     fleet.until_on("ada-1", "ada-2")
     assert len(fleet.starts("chat")) == 2
     for machine in (world.one, world.two):

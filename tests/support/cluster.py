@@ -1,6 +1,7 @@
 """A real cluster, started and driven through the commands that users have."""
 
 import contextlib
+import fcntl
 import json
 import subprocess
 import sys
@@ -33,14 +34,18 @@ class Cluster:
     @contextlib.contextmanager
     def up(self, *args, timeout=120):
         log = self.folder / "up.log"
+        # A start fills the cores, so files that run side by side take turns at it.
+        fcntl.flock(turn := open(__file__), fcntl.LOCK_EX)  # noqa: SIM115
         with log.open("w") as output:
             command = ["mixfleet", "up", *map(str, args), "--port", str(self.port)]
             self.process = subprocess.Popen(command, env=environment(self.env), stdout=output, stderr=output)
         try:
             until(lambda: "Ready at" in log.read_text() or self.process.poll() is not None, timeout)
+            turn.close()
             assert self.process.poll() is None
             yield self
         finally:
+            turn.close()
             self.process.terminate()
             self.process.wait(60)
             print(log.read_text())
