@@ -51,7 +51,7 @@ def command_s(*words):
 
 
 def main(data):
-    for replicas, waiting in ((12, 0), (1000, 0), (1000, 10_000)):
+    for replicas, waiting in ((12, 0), (1000, 0), (1000, 100), (1000, 10_000)):
         print(f"routing, {replicas} replicas and {waiting} waiting: {decision_us(replicas, waiting):.0f} µs")
     source, sources = (
         random.Random(0),

@@ -75,6 +75,7 @@ def choose(
     best, nearest, reachable = None, None, False
     best_score = nearest_score = soonest = math.inf
     deadline = job.arrived + limits.first_token - now if hold_back and job.standing == "on time" else math.inf
+    token_scale, first_scale = min(limits.token, 1), min(limits.first_token, 10)
     for lane in lanes:
         speed, others = lane.speed, lane.others
         uncached = job.prompt * (1 - lane.cached_share(job)) if job.blocks else job.prompt
@@ -82,11 +83,12 @@ def choose(
         alone = speed.step + speed.context * job.prompt + speed.request
         step = alone + speed.context * (lane.context + others.context) + speed.request * requests
         reading = uncached * lane.read_s
-        backlog = max(0.0, lane.read_by - now)
+        backlog = lane.read_by - now if lane.read_by > now else 0.0
         first = lane.first_steps * step + reading
         token = step + speed.prefill * (lane.prefill + others.prefill + _OWN_PROMPT_WEIGHT * uncached) / mean_output
-        reachable |= alone < limits.token and lane.first_steps * alone + reading < limits.first_token
-        soonest = min(soonest, first)
+        reachable = reachable or (alone < limits.token and lane.first_steps * alone + reading < limits.first_token)
+        if first < soonest:
+            soonest = first
         first += backlog
         too_slow = speed.step + speed.request >= limits.token
         if not job.output:
@@ -94,8 +96,8 @@ def choose(
         elif not hold_back:
             score = first + job.output * token
         else:
-            score = token / min(limits.token, 1) + _FIRST_TOKEN_WEIGHT * first / min(limits.first_token, 10)
-            score += _READING_WEIGHT * reading / min(limits.first_token, 10) + _LAST_RESORT * too_slow
+            score = token / token_scale + _FIRST_TOKEN_WEIGHT * first / first_scale
+            score += _READING_WEIGHT * reading / first_scale + _LAST_RESORT * too_slow
         if may_try and not requests and lane.on_trial and lane.endpoint.speed.token_s(0, 1) < limits.token:
             # Or one that began slowly would be shunned, and never judged.
             score, too_slow = 0, False
