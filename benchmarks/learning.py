@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from statistics import median
+from statistics import fmean, median
 
 import requests
 import running
@@ -22,6 +22,7 @@ from mixfleet.checkpoints.checkpoint import read_checkpoint
 from mixfleet.checkpoints.download import download
 
 SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REQUESTS = 24
 
 
 def forecasts(url):
@@ -46,55 +47,34 @@ def forecasts(url):
             print(f"{f'{first + 1}-{last}':<10}{name:<13}{median(said):>13.0f}{median(seen):>13.0f}{error:>14.0%}")
 
 
+def our_bench(url, at_once, folder):
+    words = f"--input-tokens 128 --output-tokens 24 --requests {REQUESTS} --concurrency {at_once} --cold-only --json"
+    command = [sys.executable, "-m", "mixfleet", "bench", "--url", url, *words.split(), "--out", f"{folder}/ours.json"]
+    (row,) = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["summary"]
+    with open(f"{folder}/ours.json") as file:
+        firsts = [1000 * answer["sample"]["first_token_s"] for answer in json.load(file)["runs"][0]["answers"]]
+    return row["ttft_ms"]["p50"], fmean(firsts), row["tpot_ms"]["p50"], row["tokens_per_s"]
+
+
+def vllms_bench(url, at_once, folder, vllm):
+    words = "--dataset-name random --random-input-len 128 --random-output-len 24 --ignore-eos --temperature 0"
+    # Its prompts follow from the seed, and must not be in the cache from the run before.
+    words += f" --num-prompts {REQUESTS} --max-concurrency {at_once} --seed {at_once} --model chat --base-url {url}"
+    files = "--tokenizer", download(read_checkpoint(SOURCE)), "--save-result", "--result-filename", f"{folder}/its.json"
+    subprocess.run([vllm, "bench", "serve", *words.split(), *files], stdout=subprocess.DEVNULL, check=True)
+    with open(f"{folder}/its.json") as file:
+        result = json.load(file)
+    return [result[key] for key in ("median_ttft_ms", "mean_ttft_ms", "median_tpot_ms", "output_throughput")]
+
+
 def against_vllms_bench(url, vllm):
-    with tempfile.TemporaryDirectory() as folder:
-        ours = [
-            sys.executable,
-            "-m",
-            "mixfleet",
-            "bench",
-            "--url",
-            url,
-            "--input-tokens",
-            "128",
-            "--output-tokens",
-            "24",
-        ]
-        ours += ["--requests", "24", "--concurrency", "4", "--cold-only", "--json", "--out", f"{folder}/ours.json"]
-        (row,) = json.loads(subprocess.run(ours, capture_output=True, check=True).stdout)["summary"]
-        theirs = [
-            vllm,
-            "bench",
-            "serve",
-            "--base-url",
-            url,
-            "--model",
-            "chat",
-            "--tokenizer",
-            download(read_checkpoint(SOURCE)),
-        ]
-        theirs += ["--dataset-name", "random", "--random-input-len", "128", "--random-output-len", "24", "--ignore-eos"]
-        theirs += [
-            "--num-prompts",
-            "24",
-            "--max-concurrency",
-            "4",
-            "--temperature",
-            "0",
-            "--save-result",
-            "--result-filename",
-            f"{folder}/theirs.json",
-        ]
-        subprocess.run(theirs, stdout=subprocess.DEVNULL, check=True)
-        with open(f"{folder}/theirs.json") as file:
-            other = json.load(file)
-    print(f"\n{'':<22}{'mixfleet bench':>16}{'vllm bench serve':>18}")
-    for name, mine, key in (
-        ("first token p50, ms", row["ttft_ms"]["p50"], "median_ttft_ms"),
-        ("token p50, ms", row["tpot_ms"]["p50"], "median_tpot_ms"),
-        ("tokens/s", row["tokens_per_s"], "output_throughput"),
-    ):
-        print(f"{name:<22}{mine:>16.1f}{other[key]:>18.1f}")
+    for at_once in (1, 4):
+        with tempfile.TemporaryDirectory() as folder:
+            ours, theirs = our_bench(url, at_once, folder), vllms_bench(url, at_once, folder, vllm)
+        print(f"\n{f'{at_once} at once':<22}{'mixfleet bench':>16}{'vllm bench serve':>18}")
+        names = "first token p50, ms", "first token mean, ms", "token p50, ms", "tokens/s"
+        for name, mine, other in zip(names, ours, theirs, strict=True):
+            print(f"{name:<22}{mine:>16.1f}{other:>18.1f}", flush=True)
 
 
 if __name__ == "__main__":
