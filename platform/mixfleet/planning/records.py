@@ -7,7 +7,7 @@ from pathlib import Path
 from mixfleet.hardware.pools import Node
 from mixfleet.planning.memory import Memory
 from mixfleet.planning.roster import KnownReplica
-from mixfleet.scheduling.health import NOISE, Record, degradation, regression, slowdown
+from mixfleet.scheduling.health import NOISE, Estimates, Record, degradation, regression, slowdown
 from mixfleet.scheduling.placement import Placement
 
 _SAMPLES_TO_SETTLE = 200
@@ -39,18 +39,18 @@ class Records:
                 twins.append((replica, Record(replica.measured, setup | {"engine settings": settings})))
         for replica, now in twins:
             record = self.get(placement)
+            if record is None:  # If it was deleted, the earlier speeds must not come back.
+                replica.estimates = Estimates()
             others = [other.measured for twin, other in twins[:_TWINS_COMPARED] if twin is not replica]
             replica.degraded = degradation(now, others, record) or regression(now, record)
             # While hosts differ, the record stays with the setup that it has.
             waits = record and now.setup != record.setup and any(other.setup == record.setup for _, other in twins)
-            if not (replica.fault or waits) and replica.report.version == version:
-                self._offer(placement, now)
+            if now.measured.telling and not (replica.fault or waits) and replica.report.version == version:
+                self._offer(placement, Record(replica.estimates.usual(now.measured), now.setup))
 
     def _offer(self, placement: Placement, new: Record) -> None:
         """A settled record gives way only to a faster or an equal one, so that it cannot creep."""
         old = self.get(placement)
-        if not new.measured.telling:
-            return
         if old is not None:
             refines = 2 * old.measured.samples <= min(new.measured.samples, 2 * _SAMPLES_TO_SETTLE)
             no_slower = slowdown(new.measured, old.measured) < NOISE

@@ -14,7 +14,7 @@ from mixfleet.planning.reports import (
     ReplicaReport,
     RouterReport,
 )
-from mixfleet.scheduling.health import Measured
+from mixfleet.scheduling.health import Estimates, Measured
 from mixfleet.scheduling.placement import Placement
 from mixfleet.scheduling.routes import Endpoint
 
@@ -37,6 +37,7 @@ class KnownReplica:
     listed: bool = False
     """Serve has counted it as running."""
     measured: Measured | None = None
+    estimates: Estimates = field(default_factory=Estimates)
     endpoint: Endpoint | None = None
     degraded: str | None = None
     stale: bool = False

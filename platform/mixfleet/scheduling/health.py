@@ -4,8 +4,9 @@ Speeds are compared as the time that the learned model gives for one fixed load,
 or one that is sent long prompts, looks no slower than an idle one.
 """
 
+from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 
 from mixfleet.scheduling.speed import Speed
@@ -19,6 +20,8 @@ _JITTER_S = 0.002
 # The first guess already allows for ordinary losses, and a small model is bound by neither figure.
 _BELOW_DATA_SHEET = 4
 _LEAST_STEP_S = 0.02
+_ESTIMATES_KEPT = 15
+_SAMPLES_APART = 20
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,20 @@ class Measured:
     @property
     def token_s(self) -> float:
         return self.speed.token_s(*self.load)
+
+
+class Estimates:
+    """A replica's recent ones. After a stall tokens come in a burst, and for a while it looks faster than it is."""
+
+    def __init__(self) -> None:
+        self._recent: deque[Measured] = deque(maxlen=_ESTIMATES_KEPT)
+
+    def usual(self, latest: Measured) -> Measured:
+        """Takes `latest` in, and returns the median, or the slower of the middle two."""
+        if not self._recent or abs(latest.samples - self._recent[-1].samples) >= _SAMPLES_APART:
+            self._recent.append(latest)
+        ranked = sorted(self._recent, key=lambda measured: measured.speed.token_s(*latest.load))
+        return replace(ranked[len(ranked) // 2], samples=latest.samples)
 
 
 @dataclass(frozen=True)
