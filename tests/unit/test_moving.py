@@ -80,6 +80,15 @@ def test_a_second_replica_starts_on_another_host_only_once_the_first_is_closed(s
     assert cluster.starts == [cluster.nodes[1]]
 
 
+def test_of_twins_on_one_host_the_younger_moves(serve):
+    cluster, chat = serve([4, 4], 2)
+    cluster.put(chat, cluster.nodes[0], age_s=3600)
+    cluster.put(chat, cluster.nodes[0], age_s=5, load=3)
+    elder = cluster.replicas[0].id
+    cluster.settle()
+    assert [replica.id for replica in cluster.replicas if replica.node == cluster.nodes[0].key] == [elder]
+
+
 def test_a_replica_that_has_been_asked_for_is_not_taken_back_while_hosts_close(serve):
     cluster, chat = serve([4, 4], 2)
     cluster.put(chat, cluster.nodes[0], ready=False)

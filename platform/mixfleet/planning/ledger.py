@@ -215,6 +215,7 @@ class Ledger:
                     stale=replica.stale,
                     moving=id in self.step.move,
                     drained=report.node in self.hosts.shut,
+                    age_s=report.state_s,
                 )
             )
         deployments = {p: (app, p.name) for app, model in apps.items() for p in model.report.model.placements}

@@ -21,7 +21,8 @@ def next_move(
     if not _quiet(here, counts, occupancy, step):
         return None
     movable = (r for r in here if r.placement and r.placement not in held and _worth_it(r, occupancy, free))
-    chosen = min(movable, key=lambda r: (not r.stale, r.load, r.id), default=None)
+    # The youngest has the least in its cache. It has often only stood in for one on a host that was away.
+    chosen = min(movable, key=lambda r: (not r.stale, r.age_s, r.id), default=None)
     return chosen.id if chosen else None
 
 

@@ -28,6 +28,7 @@ class Running:
     moving: bool = False
     """It serves until a replacement does."""
     drained: bool = False
+    age_s: float = 0
 
     @property
     def stays(self) -> bool:
