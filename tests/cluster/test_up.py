@@ -37,6 +37,11 @@ def test_the_official_client_streams_from_a_real_model(cluster, collector):
     assert attributes(stages["prefill"])["mixfleet.timed_by"] == "gateway"
 
 
+def test_status_shows_the_gateway_on_this_host(cluster):
+    (host,) = cluster.status()["hosts"]
+    assert (host["state"], host["replicas"], host["gateway"]) == ("up", 1, True)
+
+
 def test_a_field_that_the_engine_would_ignore_is_refused(cluster):
     with pytest.raises(openai.BadRequestError, match="would ignore `n`"):
         cluster.client.chat.completions.create(model="chat", messages=QUESTION, n=2)

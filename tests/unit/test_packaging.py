@@ -7,6 +7,7 @@ from importlib.metadata import Distribution
 
 import pytest
 
+from mixfleet.state import release
 from support.commands import run
 from support.models import ROOT
 
@@ -49,3 +50,4 @@ def test_the_wheels_command_runs_outside_the_checkout(unpacked, checkpoint, tmp_
     assert result.returncode == 0, result.stderr
     assert result.stdout.startswith(str(unpacked))
     assert '"weights": "nvfp4"' in result.stdout
+    assert f"release {release()}" in run(sys.executable, "-c", script, "--version", env=env, cwd=tmp_path).stdout

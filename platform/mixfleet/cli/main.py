@@ -3,6 +3,7 @@
 import os
 import sys
 from importlib import import_module
+from typing import Annotated
 
 import typer
 
@@ -31,15 +32,33 @@ _COMMANDS = {
 }
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        from mixfleet.state import release
+
+        print(f"mixfleet {version('mixfleet')} on Ray {version('ray')}, release {release()}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the release, which hosts must share.")
+    ] = False,
+) -> None:
+    """Serve models on a fleet of mixed GPU generations."""
+
+
 def application(asked: str = "") -> typer.Typer:
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-    app.callback(help="Serve models on a fleet of mixed GPU generations.")(lambda: None)
+    app.callback()(_options)
     for name in _COMMANDS.keys() & {asked} or _COMMANDS:
         command = getattr(import_module(f"mixfleet.cli.{_COMMANDS[name]}"), name)
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)
         else:
-            app.command(name)(command)
+            app.command(name, short_help=command.__doc__.partition(". ")[0].removesuffix(".") + ".")(command)
     return app
 
 

@@ -55,7 +55,8 @@ def plan(config: Config, fleet: FleetFile = None, url: Url = DEFAULT_URL, as_jso
         )
     else:
         print_placements(result)
-        say("\nnot elsewhere" if result.rejected else "", "bold")
+        if result.rejected:
+            say("\nnot elsewhere", "bold")
         for rejection in result.rejected:
             say(f"  {rejection.model}, {rejection.checkpoint}, on {rejection.pool}: {rejection.reason}.")
         if effects:

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from mixfleet.cluster.labels import labels_of, resources_of
+from mixfleet.cluster.labels import labels_of, on_host, resources_of
 from mixfleet.cluster.spec import ClusterSpec
 
 
@@ -19,7 +19,10 @@ class PrivateCluster:
             "include_log_monitor": False,
         }
         os.environ.update(spec.head_environment())
-        cluster.add_node(include_dashboard=True, dashboard_port=spec.dashboard_port, no_monitor=True, **shared)
+        labels = {} if spec.nodes[0].described else on_host(spec.nodes[0].host)
+        cluster.add_node(
+            include_dashboard=True, dashboard_port=spec.dashboard_port, no_monitor=True, labels=labels, **shared
+        )
         for node, environment in zip(spec.nodes, environments, strict=True):
             os.environ.update(environment)
             cluster.add_node(num_gpus=len(node.cards), resources=resources_of(node), labels=labels_of(node), **shared)
