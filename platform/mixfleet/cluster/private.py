@@ -19,7 +19,7 @@ class PrivateCluster:
             "include_log_monitor": False,
         }
         os.environ.update(spec.head_environment())
-        labels = {} if spec.nodes[0].described else on_host(spec.nodes[0].host)
+        labels = next((on_host(node.host) for node in spec.nodes if not node.described), {})
         cluster.add_node(
             include_dashboard=True, dashboard_port=spec.dashboard_port, no_monitor=True, labels=labels, **shared
         )
