@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from support.cluster import Cluster, alive
+from support.cluster import Cluster
 from support.commands import until
 from support.models import ADA, model_app
 from support.traffic import Traffic
@@ -36,22 +36,13 @@ def run(tmp_path, checkpoint):
         yield cluster, app
 
 
-def processes(cluster, words):
-    found = []
-    for process in psutil.Process(cluster.process.pid).children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            if words in " ".join(process.cmdline()) and process.name() != "sh" and alive(process.pid):
-                found.append(process)
-    return found
-
-
 def test_no_request_is_lost_to_a_fault_and_nothing_leaks(run):
     (cluster, app), source = run, random.Random(0)
     traffic, folders = Traffic(cluster.url), set()
     traffic.start()
 
     def engines():
-        found = processes(cluster, "simulated.server")
+        found = cluster.processes("simulated.server")
         for process in found:
             with contextlib.suppress(psutil.NoSuchProcess, ValueError):  # It may have died since it was listed.
                 command = process.cmdline()
@@ -72,8 +63,8 @@ def test_no_request_is_lost_to_a_fault_and_nothing_leaks(run):
             "engine": lambda: source.choice(engines()).kill(),
             "replica": lambda: source.choice(engines()).parent().kill(),
             "frozen": lambda: source.choice(engines()).send_signal(signal.SIGSTOP),
-            "planner": lambda: until(lambda: processes(cluster, "ray::Planner"))[0].kill(),
-            "controller": lambda: until(lambda: processes(cluster, "ray::ServeController"))[0].kill(),
+            "planner": lambda: until(lambda: cluster.processes("ray::Planner"))[0].kill(),
+            "controller": lambda: until(lambda: cluster.processes("ray::ServeController"))[0].kill(),
             "redeploy": lambda round=round: cluster.deploy(app(8192 + round), wait=False),
         }
         for name in source.sample(list(faults), len(faults)):
@@ -82,7 +73,7 @@ def test_no_request_is_lost_to_a_fault_and_nothing_leaks(run):
             faults[name]()
             recover({"planner": [REPLICAS], "controller": [REPLICAS], "redeploy": [0]}.get(name, [REPLICAS - 1]))
     before = cluster.replicas("chat")
-    next(raylet for raylet in processes(cluster, "raylet/raylet") if f"pool:{ADA}" in " ".join(raylet.cmdline())).kill()
+    next(raylet for raylet in cluster.processes("raylet/raylet") if f"pool:{ADA}" in " ".join(raylet.cmdline())).kill()
     recover([sum(pool != ADA for pool in before.values())])
     assert cluster.chat("chat:fp8").ok, "what can move does"
     until(lambda: traffic.verdicts.total() >= LEAST_REQUESTS, timeout=600)
@@ -97,7 +88,7 @@ def test_no_request_is_lost_to_a_fault_and_nothing_leaks(run):
     )
     assert status["models"][0]["waiting"] == 0
     assert len(engines()) == sum(folder.exists() for folder in folders) == REPLICAS
-    (gateway,) = processes(cluster, "ServeReplica:gateway")
+    (gateway,) = cluster.processes("ServeReplica:gateway")
     until(lambda: not [c for c in gateway.net_connections() if c.raddr and 19_000 <= c.raddr.port < 20_000])
     until(
         lambda: sum(row["requests"] for row in cluster.get("/usage").json()["usage"]) == traffic.verdicts.total() + 1,

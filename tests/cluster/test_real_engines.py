@@ -7,7 +7,6 @@ import os
 import shutil
 import signal
 import wave
-from pathlib import Path
 
 import anthropic
 import httpx2
@@ -335,8 +334,7 @@ def test_prompts_and_answers_stay_out_of_logs_traces_and_status(cluster, collect
     for model in ("chat", "gguf"):
         cluster.chat(model, "zebra-canary")
         cluster.chat(model, "zebra-canary", temperature="zebra-canary")
-    logs = Path((cluster.folder / "up.log").read_text().partition("Logs are in ")[2].split()[0])
-    texts = [file.read_text(errors="replace") for file in logs.rglob("*") if file.is_file()]
+    texts = [file.read_text(errors="replace") for file in cluster.logs.rglob("*") if file.is_file()]
     assert any("Backends selected" in text for text in texts)
     texts += [cluster.get("/status").text, cluster.get("/traces?limit=500").text, str(collector.spans)]
     assert not [

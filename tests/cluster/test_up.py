@@ -52,10 +52,8 @@ def test_the_engines_own_routes_are_not_exposed(cluster):
 
 
 def test_rays_folder_is_locked_against_the_cleaning_of_tmp_and_its_logs_are_rotated(cluster):
-    logs = Path((cluster.folder / "up.log").read_text().partition("Logs are in ")[2].split()[0])
-    assert run("flock", "--nonblock", "--conflict-exit-code=9", logs.parent, "true").returncode == 9
-    children = psutil.Process(cluster.process.pid).children(recursive=True)
-    replica = next(child for child in children if "ServeReplica:chat:bf16" in " ".join(child.cmdline()))
+    assert run("flock", "--nonblock", "--conflict-exit-code=9", cluster.logs.parent, "true").returncode == 9
+    (replica,) = cluster.processes("ServeReplica:chat:bf16")
     # A worker whose output is rotated writes to a pipe, and any other straight to its file.
     assert Path(f"/proc/{replica.pid}/fd/1").is_fifo()
 

@@ -50,6 +50,19 @@ class Cluster:
             self.process.wait(60)
             print(log.read_text())
 
+    @property
+    def logs(self):
+        """Ray's, where `up` said that they are."""
+        return Path((self.folder / "up.log").read_text().partition("Logs are in ")[2].split()[0])
+
+    def processes(self, words):
+        found = []
+        for process in psutil.Process(self.process.pid).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                if words in " ".join(process.cmdline()) and process.name() != "sh" and alive(process.pid):
+                    found.append(process)
+        return found
+
     def write_config(self, *apps):
         gateway = {"name": "gateway", "import_path": "mixfleet:gateway", "args": self.gateway_args}
         path = self.folder / "config.yaml"
